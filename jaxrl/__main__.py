@@ -1,0 +1,5 @@
+"""`python -m jaxrl`."""
+
+from jaxrl.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,7 @@
+"""One file of pure functions for each algorithm."""
+
+import lazy_loader
+
+BUILT_IN = ("dqn",)
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=BUILT_IN)

@@ -1,0 +1,68 @@
+"""Which algorithms exist, and what the loops need from one."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl.algorithms import BUILT_IN
+from jaxrl.blocks.configs import Config
+from jaxrl.errors import InputError, unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """An algorithm's pure functions, with the signatures that `jaxrl.dqn` shows.
+
+    Attributes:
+        value: Optional. The predicted return, which evaluation reports beside the real one.
+    """
+
+    name: str
+    Config: type[Config]
+    init: Callable[..., Any]
+    act: Callable[..., Any]
+    update: Callable[..., Any]
+    value: Callable[..., Any] | None = None
+
+
+_registered: dict[str, Algorithm] = {}
+
+
+def register(algorithm: Algorithm) -> None:
+    """Make an algorithm available to `make_train` and `train`, by its name or its config."""
+    for other in _registered.values():
+        same_name, same_config = other.name == algorithm.name, other.Config is algorithm.Config
+        if (same_name and other.name in BUILT_IN) or (same_config and not same_name):
+            raise InputError(
+                f"{algorithm.name!r} clashes with {other.name!r}. "
+                "Give your algorithm its own name and its own Config class."
+            )
+    _registered[algorithm.name] = algorithm
+
+
+def names() -> list[str]:
+    """The names of all registered algorithms."""
+    return list(_registered)
+
+
+def find(config: Config | str) -> Algorithm:
+    """The algorithm with this name, or the one that this config belongs to."""
+    if isinstance(config, str):
+        if config.replace("-", "_") not in _registered:
+            raise unknown("algorithm", config, _registered)
+        return _registered[config.replace("-", "_")]
+    by_config = {algorithm.Config: algorithm for algorithm in _registered.values()}
+    for cls in type(config).__mro__:
+        if cls in by_config:
+            return by_config[cls]
+    raise InputError(
+        f"config must be an algorithm's name or its Config, such as dqn.Config(), not {config!r}. "
+        "An algorithm of your own needs jaxrl.register first."
+    )
+
+
+for _name in BUILT_IN:
+    _module = vars(importlib.import_module(f"jaxrl.algorithms.{_name}"))
+    _parts = {f.name: _module[f.name] for f in dataclasses.fields(Algorithm) if f.name in _module}
+    register(Algorithm(_name, **_parts))

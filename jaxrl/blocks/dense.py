@@ -1,0 +1,60 @@
+"""A dense layer whose gradient suits XLA's CPU back end."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier as materialize
+
+NARROW = (
+    4  # a product over so few terms is cheaper fused into its neighbours than as a library call
+)
+
+
+class Dense(nn.Module):
+    """Computes what `flax.linen.Dense` does, from the same parameters."""
+
+    features: int
+    kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        product = _cpu_product if jax.default_backend() == "cpu" else _product
+        return (product(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], -1)
+
+
+def _product(x: jax.Array, kernel: jax.Array) -> Any:
+    if len(kernel) <= NARROW:
+        return sum(x[:, i, None] * kernel[i] for i in range(len(kernel)))
+    return x @ kernel
+
+
+_cpu_product = jax.custom_jvp(_product)
+
+
+@_cpu_product.defjvp
+def _cpu_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """`dx @ kernel + x @ dkernel`, arranged for the products that reverse mode derives from it.
+
+    XLA's fast CPU kernels want untransposed operands. So each gradient copies whichever side of its
+    product is the smaller to transpose, behind a barrier that stops XLA from undoing that.
+    """
+    (x, kernel), (dx, dkernel) = primals, tangents
+    (batch, inputs), outputs = x.shape, kernel.shape[1]
+
+    if outputs <= NARROW:
+        through_x = jnp.stack([(dx * kernel[:, i]).sum(1) for i in range(outputs)], 1)
+    elif batch * (inputs + outputs) < inputs * outputs:
+        through_x = materialize(jnp.einsum("io,ib->ob", kernel, materialize(dx.T))).T
+    else:
+        through_x = dx @ kernel
+
+    if outputs * (batch + inputs) < batch * inputs:
+        through_kernel = materialize(jnp.einsum("oi,bi->ob", materialize(dkernel.T), x)).T
+    else:
+        through_kernel = jnp.einsum("ib,io->bo", materialize(x.T), dkernel)
+
+    return _product(x, kernel), through_x + through_kernel

@@ -1,0 +1,36 @@
+"""ε-greedy action selection."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.blocks import schedules
+from jaxrl.blocks.settings import Settings, setting
+
+
+class EpsilonConfig(Settings):
+    """A linear schedule for the chance of a random action."""
+
+    epsilon_start: float = setting(1.0, doc="Chance of a random action at first.", low=0, high=1)
+    epsilon_end: float = setting(0.05, doc="That chance after epsilon_steps.", low=0, high=1)
+    epsilon_steps: int = setting(
+        20_000, doc="Environment steps over which it falls.", low=0, duration=True
+    )
+
+    def epsilon(self, step: Any, greedy: Any = False) -> jax.Array:
+        """The chance of a random action at an environment step."""
+        scheduled = schedules.linear(self.epsilon_start, self.epsilon_end, self.epsilon_steps, step)
+        return jnp.where(greedy, 0.0, scheduled)
+
+
+def epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: Any) -> jax.Array:
+    """With chance `epsilon` any action, or else a best one. Ties break at random."""
+    noise = jax.random.uniform(key, (*q.shape[:-1], 1 + q.shape[-1]))
+    eligible = (noise[..., :1] < epsilon) | (q == q.max(-1, keepdims=True))
+    return jnp.where(eligible, noise[..., 1:], -1).argmax(-1)
+
+
+def value_of(q: jax.Array, action: jax.Array) -> jax.Array:
+    """`q[..., action]`, as a masked sum: the gradient of a gather would be a slow scatter."""
+    return jnp.where(jnp.arange(q.shape[-1]) == action[..., None], q, 0).sum(-1)

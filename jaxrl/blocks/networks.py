@@ -1,0 +1,122 @@
+"""Networks from encoded observations to features. Algorithms add their own output layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.blocks.dense import Dense
+from jaxrl.blocks.settings import checked_number
+from jaxrl.blocks.spaces import PyTree, Spec
+from jaxrl.errors import InputError, unknown
+
+Activation = Literal["relu", "tanh", "silu", "elu"]
+ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
+
+
+class MLP(nn.Module):
+    """Dense layers over the flattened observation. `layer_norm` precedes each activation."""
+
+    hidden: Sequence[int] = (64, 64)
+    activation: Activation = "relu"
+    layer_norm: bool = False
+
+    def __post_init__(self) -> None:
+        _check_layers(self, "hidden")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        x = flatten(obs)
+        for width in self.hidden:
+            x = _activate(self, Dense(width)(x))
+        return x
+
+
+class ConvNet(nn.Module):
+    """Unpadded convolutions over `[height, width, channels]` images, then dense layers.
+
+    `kernel` and `stride` are one number, or one for each layer. In a dict observation, each image
+    has its own convolutions, and the other entries join at the dense layers.
+    """
+
+    channels: Sequence[int] = (16,)
+    kernel: int | Sequence[int] = 3
+    hidden: Sequence[int] = (128,)
+    stride: int | Sequence[int] = 1
+    activation: Activation = "relu"
+    layer_norm: bool = False
+
+    def __post_init__(self) -> None:
+        _check_layers(self, "channels", "hidden")
+        for name in ("kernel", "stride"):
+            if not isinstance(getattr(self, name), Sequence):
+                object.__setattr__(self, name, (getattr(self, name),) * len(self.channels))
+            if len(getattr(self, name)) != len(self.channels):
+                raise InputError(f"{name} must be one number, or one for each of the channels.")
+        _check_layers(self, "kernel", "stride")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        if all(x.ndim < 3 for x in jax.tree.leaves(obs)):
+            raise InputError("ConvNet needs image observations. Use jaxrl.MLP for vectors.")
+        features = [self._convolve(x) if x.ndim >= 3 else x for x in jax.tree.leaves(obs)]
+        return MLP(self.hidden, self.activation, self.layer_norm)(features)
+
+    @nn.nowrap
+    def _convolve(self, image: jax.Array) -> jax.Array:
+        x = image.reshape(*image.shape[:3], -1)
+        layers: Any = (self.channels, self.kernel, self.stride)
+        for channels, kernel, stride in zip(*layers, strict=True):
+            if kernel > min(x.shape[1:3]):
+                raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
+            x = _activate(self, Dense(channels)(patches(x, kernel, stride)))
+        return x
+
+
+def patches(images: jax.Array, kernel: int, stride: int) -> jax.Array:
+    """Each window of `images` as a vector, which makes a convolution a matrix product.
+
+    For small images that is several times faster than `lax.conv`, above all under `vmap`.
+    """
+    batch, height, width, channels = images.shape
+    rows = images.reshape(batch, height, width * channels)  # a window's row is contiguous here
+    lefts = range(0, width - kernel + 1, stride)
+    strips = jnp.stack([rows[..., j * channels : (j + kernel) * channels] for j in lefts], 2)
+    last_top = height - kernel
+    return jnp.concatenate([strips[:, i : i + last_top + 1 : stride] for i in range(kernel)], -1)
+
+
+def flatten(batch: PyTree) -> jax.Array:
+    """A pytree of `[batch, ...]` arrays as one `[batch, features]` matrix."""
+    columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(batch)]
+    return jnp.concatenate(columns, -1)
+
+
+def default_network(spec: Spec) -> nn.Module:
+    """An MLP for vectors, MinAtar's network for small images, the 2013 DQN paper's for large."""
+    sides = [min(space.shape[:2]) for space in jax.tree.leaves(spec.obs) if len(space.shape) == 3]
+    if not sides or min(sides) < 3:
+        return MLP()
+    if min(sides) < 20:
+        return ConvNet()
+    return ConvNet(channels=(16, 32), kernel=(8, 4), stride=(4, 2), hidden=(256,))
+
+
+def _activate(network: MLP | ConvNet, x: jax.Array) -> jax.Array:
+    return ACTIVATIONS[network.activation](nn.LayerNorm()(x) if network.layer_norm else x)
+
+
+def _check_layers(network: MLP | ConvNet, *names: str) -> None:
+    if network.activation not in ACTIVATIONS:
+        raise unknown("activation", network.activation, ACTIVATIONS)
+    for name in names:
+        sizes = getattr(network, name)
+        if not isinstance(sizes, Sequence):
+            raise InputError(f"{name} must list a size for each layer, such as (64, 64).")
+        sizes = tuple(checked_number(name, size, int, low=1) for size in sizes)
+        object.__setattr__(network, name, sizes)  # a tuple, because configs are hashed

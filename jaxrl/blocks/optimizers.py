@@ -1,0 +1,88 @@
+"""Gradient steps built from a config's traced values, so that sweeps share one program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl.blocks import schedules
+from jaxrl.blocks.settings import Settings, is_traced, setting
+from jaxrl.blocks.spaces import PyTree
+from jaxrl.errors import InputError
+
+OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
+    # eps_root is too small to change a step, but keeps meta-gradients finite.
+    "adam": functools.partial(optax.adam, eps_root=1e-30),
+    "rmsprop": optax.rmsprop,
+    "sgd": optax.sgd,
+}
+
+
+class OptimizerConfig(Settings):
+    """How gradients become steps."""
+
+    optimizer: Literal["adam", "rmsprop", "sgd"] | Any = setting(
+        "adam",
+        doc="adam, rmsprop or sgd. In Python also an optax transformation, "
+        "or a function from the learning rate to one.",
+    )
+    learning_rate: float = setting(1e-3, doc="The optimizer's step size.", low=0)
+    decay_steps: int | None = setting(
+        None,
+        doc="Environment steps over which the learning rate falls linearly to 0.",
+        low=1,
+        duration=True,
+    )
+    max_grad_norm: float | None = setting(
+        10.0, doc="Gradients are scaled down to this global norm; none for no clipping.", low=1e-12
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            default = type(self).learning_rate
+            if not is_traced(self.learning_rate) and not np.allclose(self.learning_rate, default):
+                raise InputError(
+                    "learning_rate would be ignored, because optimizer has its own. Pass a "
+                    "function of the learning rate instead, such as optimizer=optax.sgd."
+                )
+        elif not isinstance(self.optimizer, str) and not callable(self.optimizer):
+            raise InputError(
+                f"optimizer must be a name or come from optax, not {self.optimizer!r}."
+            )
+
+
+def init(params: PyTree, config: OptimizerConfig) -> optax.OptState:
+    """The optimizer's first state."""
+    return _transformation(config).init(params)
+
+
+def descend(
+    params: PyTree, opt_state: optax.OptState, grads: PyTree, config: OptimizerConfig, step: Any
+) -> tuple[PyTree, optax.OptState]:
+    """One step against `grads`, taken at environment step `step` of the decay."""
+    if config.max_grad_norm is not None:
+        squared_norm = optax.tree.norm(grads, squared=True)
+        # Clamping before the root keeps the derivative finite where gradients vanish.
+        scale = config.max_grad_norm / jnp.sqrt(jnp.maximum(squared_norm, config.max_grad_norm**2))
+        grads = optax.tree.scale(scale, grads)
+    updates, opt_state = _transformation(config).update(grads, opt_state, params)
+    if config.decay_steps is not None:
+        updates = optax.tree.scale(schedules.linear(1.0, 0.0, config.decay_steps, step), updates)
+    return optax.apply_updates(params, updates), opt_state
+
+
+def track(target: PyTree, online: PyTree, tau: Any) -> PyTree:
+    """Move `target` a fraction `tau` of the way to `online`. Exact at 0 and at 1."""
+    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)
+
+
+def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
+    if isinstance(config.optimizer, optax.GradientTransformation):
+        return config.optimizer
+    build = OPTIMIZERS[config.optimizer] if isinstance(config.optimizer, str) else config.optimizer
+    return build(config.learning_rate)

@@ -1,0 +1,142 @@
+"""A replay ring: a pytree, and pure functions to fill and sample it.
+
+The ring has a column for each parallel environment and a row for each step, so that consecutive
+rows of a column form n-step windows.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl.blocks import returns
+from jaxrl.blocks.settings import checked_number, is_traced
+from jaxrl.blocks.spaces import PyTree, Space, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.errors import InputError
+
+
+class Ring(struct.PyTreeNode):
+    """Stored transitions, flat as `[rows * num_envs, ...]`."""
+
+    data: Transition
+    cursor: jax.Array  # the row to write next
+    filled: jax.Array  # how many rows hold real transitions
+    spec: Spec = struct.field(pytree_node=False)
+    rows: int = struct.field(pytree_node=False)
+    num_envs: int = struct.field(pytree_node=False)
+
+    @property
+    def size(self) -> jax.Array:
+        """How many transitions can be sampled."""
+        return self.filled * self.num_envs
+
+
+def init(spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None) -> Ring:
+    """An empty ring for `capacity` transitions, rounded up to a multiple of `num_envs`.
+
+    Observations keep the dtype of their space, and `bool` takes one bit. To store `extras`, give
+    an example for one step of all environments, as `act` returns it.
+    """
+    num_envs = checked_number("num_envs", num_envs, int, low=1)
+    rows = math.ceil(checked_number("capacity", capacity, int, low=1) / num_envs)
+    obs, flag = zeros(spec.obs, 1), jnp.zeros(1, bool)
+    example = Transition(obs, zeros(spec.action, 1), jnp.zeros(1), obs, flag, flag, extras=extras)
+    data = jax.tree.map(
+        lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), _packed(example, spec)
+    )
+    return Ring(data, jnp.int32(0), jnp.int32(0), spec, rows, num_envs)
+
+
+def add(ring: Ring, step: Transition) -> Ring:
+    """Store one step of every environment, `[num_envs, ...]`, over the oldest row."""
+    if check_batch(step, ring.spec, "num_envs") != (ring.num_envs,):
+        raise InputError(
+            f"This ring takes {ring.num_envs} transitions at a time, not {len(step.reward)}. "
+            "Set num_envs in replay.init, or use replay.extend for many steps."
+        )
+    if step.steps is not None or step.weight is not None:
+        raise InputError("A ring stores single, unweighted steps: leave out steps and weight.")
+    if jax.tree.structure(step.extras) != jax.tree.structure(ring.data.extras):
+        raise InputError("extras must match the example that was given to replay.init.")
+
+    def write(stored: jax.Array, new: jax.Array) -> jax.Array:
+        start = ring.cursor * ring.num_envs
+        return jax.lax.dynamic_update_slice_in_dim(stored, new.astype(stored.dtype), start, 0)
+
+    return ring.replace(
+        data=jax.tree.map(write, ring.data, _packed(step, ring.spec)),
+        cursor=(ring.cursor + 1) % ring.rows,
+        filled=jnp.minimum(ring.filled + 1, ring.rows),
+    )
+
+
+def extend(ring: Ring, steps: Transition) -> Ring:
+    """Store consecutive steps, `[time, num_envs, ...]`."""
+    check_batch(steps, ring.spec, "time", "num_envs")
+    return jax.lax.scan(lambda ring, step: (add(ring, step), None), ring, steps)[0]
+
+
+def sample(
+    key: jax.Array, ring: Ring, batch_size: int, n_step: int = 1, gamma: Any = None
+) -> Transition:
+    """Draw transitions uniformly, with replacement. See `take` for `n_step` and `gamma`."""
+    if not is_traced(ring.filled) and int(np.asarray(ring.filled)) == 0:
+        raise InputError("The replay ring is empty. Add transitions before sampling.")
+    return take(ring, jax.random.randint(key, (batch_size,), 0, ring.size), n_step, gamma)
+
+
+def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Transition:
+    """The transitions at flat positions `index`, each spanning up to `n_step` steps.
+
+    A window stops at its episode's end and at the newest row. Its rewards are summed with
+    discount `gamma`, and `steps` says how long it really was.
+    """
+
+    def at(index: jax.Array) -> Transition:
+        return jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), ring.data)
+
+    batch = at(index)
+    if checked_number("n_step", n_step, int, low=1) > 1:
+        if gamma is None:
+            raise InputError("n_step above 1 needs gamma, to discount the window's rewards.")
+        capacity = ring.rows * ring.num_envs
+        positions = (index + ring.num_envs * jnp.arange(n_step)[:, None]) % capacity
+        window = at(positions)
+        is_newest = positions // ring.num_envs == (ring.cursor - 1) % ring.rows
+        reward, steps = returns.n_step(window.reward, window.done | is_newest, gamma)
+        last = at((index + ring.num_envs * (steps - 1)) % capacity)
+        batch = last.replace(
+            obs=batch.obs, action=batch.action, extras=batch.extras, reward=reward, steps=steps
+        )
+    return _map_observations(_unpack, batch, ring.spec)
+
+
+def _map_observations(convert: Any, batch: Transition, spec: Spec) -> Transition:
+    return batch.replace(
+        obs=jax.tree.map(convert, spec.obs, batch.obs),
+        next_obs=jax.tree.map(convert, spec.obs, batch.next_obs),
+    )
+
+
+def _packed(batch: Transition, spec: Spec) -> Transition:
+    return _map_observations(_pack, batch, spec)
+
+
+def _pack(space: Space, x: Any) -> jax.Array:
+    x = jnp.asarray(x).reshape(len(x), -1)
+    if not np.can_cast(x.dtype, space.dtype) and space.dtype != np.float32:
+        raise InputError(
+            f"Storing {x.dtype} observations as {space.dtype} could lose information. "
+            "Convert them yourself, or change the dtype in the Spec."
+        )
+    return jnp.packbits(x, axis=1) if space.dtype == bool else x
+
+
+def _unpack(space: Space, x: jax.Array) -> jax.Array:
+    if space.dtype == bool:
+        x = jnp.unpackbits(x, axis=1, count=math.prod(space.shape)).astype(bool)
+    return x.reshape(len(x), *space.shape)

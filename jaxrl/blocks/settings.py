@@ -1,0 +1,150 @@
+"""Immutable, validated settings that are pytrees: the base of every `Config`."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxrl.errors import InputError, unknown
+
+MAX_COUNT = 2**31 - 1  # counters are int32 on the device
+
+
+def setting(
+    default: Any = dataclasses.MISSING,
+    *,
+    doc: str,
+    low: float | None = None,
+    high: float | None = None,
+    static: bool = False,
+    duration: bool = False,
+) -> Any:
+    """Declare a field with its help text and its inclusive range.
+
+    A number is a pytree leaf, so it can be traced and swept without compiling again, unless it is
+    `static` because it sets a size or a loop's structure. Any other field is static. A `duration`
+    is a schedule's length in environment steps, which a preset stretches to fit a longer run.
+    """
+    metadata = {"doc": doc, "low": low, "high": high, "static": static, "duration": duration}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+class Settings:
+    """Subclasses become frozen dataclasses and pytrees, checked whenever they are built."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        _register_pytree(cls)
+
+    def __new__(cls, **values: Any) -> Self:
+        for name in values:
+            if name not in field_types(cls):
+                raise unknown("setting", name, field_types(cls))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _checked(field, field_types(type(self))[field.name], getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+        self.validate()
+
+    def validate(self) -> None:
+        """Raise `InputError` if fields contradict each other. Overrides call `super()`."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+
+@functools.cache
+def field_types(cls: type[Settings]) -> dict[str, tuple[Any, ...]]:
+    """For each field, the alternatives in its annotation."""
+    hints = typing.get_type_hints(cls)
+
+    def alternatives(hint: Any) -> tuple[Any, ...]:
+        is_union = typing.get_origin(hint) in (typing.Union, type(int | None))
+        return typing.get_args(hint) if is_union else (hint,)
+
+    return {field.name: alternatives(hints[field.name]) for field in dataclasses.fields(cls)}
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` is unknown until the program runs, and so cannot be validated."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def checked_number(
+    name: str, value: Any, kind: type, low: float | None = None, high: float | None = None
+) -> Any:
+    """`value` as a Python `int` or `float` within its range. `1e5` counts as a whole number."""
+    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    wanted = "a whole number" if kind is int else "a finite number"
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value) or (kind is int and value != int(value)):
+        raise InputError(f"{name} must be {wanted}, not {value!r}.")
+    if low is not None and high is not None and not low <= value <= high:
+        raise InputError(f"{name} must be between {low} and {high}, not {value!r}.")
+    if low is not None and value < low:
+        raise InputError(f"{name} must be at least {low}, not {value!r}.")
+    largest = high or (MAX_COUNT if kind is int else float(np.finfo(np.float32).max))
+    if abs(value) > largest:
+        raise InputError(f"{name} must be at most {largest:,}, not {value!r}.")
+    return kind(value)
+
+
+def _is_leaf(field: dataclasses.Field[Any], types: tuple[Any, ...]) -> bool:
+    return (int in types or float in types) and not field.metadata.get("static")
+
+
+def _checked(field: dataclasses.Field[Any], types: tuple[Any, ...], value: Any) -> Any:
+    name, low, high = field.name, field.metadata.get("low"), field.metadata.get("high")
+    if value is None and type(None) in types:
+        return None
+    if int in types or float in types:
+        kind = float if float in types else int
+        if not isinstance(value, jax.Array | np.ndarray) or not (is_traced(value) or value.ndim):
+            return checked_number(name, value, kind, low, high)
+        if not _is_leaf(field, types):
+            raise InputError(f"{name} sets a size or a loop's structure: give one plain number.")
+        if not is_traced(value):  # a value for each run of the user's vmap
+            for element in np.ravel(value).tolist():
+                checked_number(name, element, kind, low, high)
+        return value
+    if bool in types:
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
+        return bool(value)
+    if typing.get_origin(types[0]) is Literal and (isinstance(value, str) or len(types) == 1):
+        if value not in typing.get_args(types[0]):
+            raise unknown(name, value, typing.get_args(types[0]))
+    elif all(type(kind) is type for kind in types) and not isinstance(value, types):
+        raise InputError(f"{name} must be a {types[0].__name__}, not {value!r}.")
+    return value
+
+
+def _register_pytree(cls: type[Settings]) -> None:
+    types = field_types(cls)
+    leaves = [f.name for f in dataclasses.fields(cls) if _is_leaf(f, types[f.name])]
+    statics = [name for name in types if name not in leaves]
+
+    def flatten(settings: Settings) -> tuple[list[Any], tuple[Any, ...]]:
+        keyed = [(jax.tree_util.GetAttrKey(name), getattr(settings, name)) for name in leaves]
+        return keyed, tuple(getattr(settings, name) for name in statics)
+
+    def unflatten(static_values: tuple[Any, ...], leaf_values: Iterable[Any]) -> Settings:
+        # JAX rebuilds pytrees around placeholders, such as vmap's axes, which must not be checked.
+        settings = object.__new__(cls)
+        vars(settings).update(zip(leaves + statics, (*leaf_values, *static_values), strict=True))
+        return settings
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

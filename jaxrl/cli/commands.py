@@ -1,0 +1,137 @@
+"""What each command does."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import pandas as pd
+import platformdirs
+
+from jaxrl.algorithms import registry
+from jaxrl.blocks import notation
+from jaxrl.cli import train_flags
+from jaxrl.envs.make import env_names
+from jaxrl.errors import InputError
+from jaxrl.experiment import api, config_file, progress, report
+from jaxrl.experiment.result import Result
+
+CACHE_BYTES = 2**30
+
+
+def train(arguments: list[str]) -> None:
+    document, flags = train_flags.parse(arguments)
+    _prepare(flags)
+    _report(
+        api.start(config_file.to_plan(document), flags.out, not flags.quiet, _logger(flags)), flags
+    )
+
+
+def resume(flags: argparse.Namespace) -> None:
+    _prepare(flags)
+    steps = None if flags.steps is None else notation.parse(flags.steps)
+    _report(
+        api.resume(flags.folder, steps, progress=not flags.quiet, callback=_logger(flags)), flags
+    )
+
+
+def evaluate(flags: argparse.Namespace) -> None:
+    result = api.load(flags.folder)
+    scores = result.evaluate(flags.run, notation.parse(flags.episodes), flags.seed, flags.greedy)
+    greedy = result.experiment["greedy"] if flags.greedy is None else flags.greedy
+    if flags.json:
+        print(json.dumps(_finite({"run": flags.run, "greedy": greedy, **scores})))
+    else:
+        actions = "greedy" if greedy else "sampled"
+        print(f"{result.title}, run {flags.run}, {flags.episodes} episodes, {actions} actions")
+        print("\n".join(f"{name}: {score:.5g}" for name, score in scores.items()))
+    if result.runs.set_index("run")["diverged"][flags.run]:
+        print(f"Run {flags.run} diverged, so these scores mean nothing.", file=sys.stderr)
+    if flags.gif:
+        result.save_gif(flags.gif, flags.run, flags.seed, greedy)
+
+
+def plot(flags: argparse.Namespace) -> None:
+    from jaxrl.experiment import plots  # matplotlib is slow to import
+
+    results = _load(flags.folders)
+    path = flags.out or Path(flags.folders[0]) / "plot.png"
+    plots.plot(
+        results if len(results) > 1 else {"": results.popitem()[1]}, path, flags.kind, flags.metric
+    )
+    print(path)
+
+
+def compare(flags: argparse.Namespace) -> None:
+    table = report.compare(_load(flags.folders), flags.threshold)
+    if flags.json:
+        print(json.dumps(_records(table)))
+        return
+    print(report.format_table(table))
+    print("iqm: interquartile mean. p_better: chance of beating a run of the first row.")
+    print("low and high bound 95% intervals. Diverged runs count as the worst score.")
+
+
+def list_names(flags: argparse.Namespace) -> None:
+    print("Algorithms:", *(name.replace("_", "-") for name in registry.names()), sep="\n  ")
+    print("Environments:", *sorted(env_names()), sep="\n  ")
+
+
+COMMANDS: dict[str, Callable[[Any], None]] = {
+    "train": train,
+    "resume": resume,
+    "eval": evaluate,
+    "plot": plot,
+    "compare": compare,
+    "list": list_names,
+}
+
+
+def _prepare(flags: argparse.Namespace) -> None:
+    """Refuse now what would fail after training, and turn on the compilation cache."""
+    if flags.plot:
+        from jaxrl.experiment import plots
+
+        plots.check_path(Path(flags.plot), to_be_made=getattr(flags, "out", None))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl"))
+        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _logger(flags: argparse.Namespace) -> progress.Callback | None:
+    return progress.tensorboard(flags.tensorboard) if flags.tensorboard else None
+
+
+def _report(result: Result, flags: argparse.Namespace) -> None:
+    if flags.json:
+        totals = ("steps", "updates", "compile_seconds", "run_seconds", "steps_per_second")
+        document = {
+            "runs": _records(result.runs),
+            **{name: getattr(result, name) for name in totals},
+        }
+        print(json.dumps({**document, "backend": jax.default_backend()}))
+    else:
+        print(result.summary())
+    if flags.plot:
+        result.plot(flags.plot)
+
+
+def _load(folders: list[str]) -> dict[str, Result]:
+    if len({Path(folder).resolve() for folder in folders}) < len(folders):
+        raise InputError("A folder is named twice. Give each one once.")
+    return {folder: api.load(folder) for folder in folders}
+
+
+def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
+    return [_finite(row) for row in table.to_dict("records")]
+
+
+def _finite(row: dict[Any, Any]) -> dict[Any, Any]:
+    """JSON has no NaN or infinity."""
+    return {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in row.items()}

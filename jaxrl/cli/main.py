@@ -1,0 +1,89 @@
+"""Parses the command line. JAX is imported only once a command needs it, so help is instant."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from jaxrl.algorithms import BUILT_IN
+from jaxrl.errors import InputError, StorageError
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports bad arguments as one message, and never guesses at an abbreviation."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See: {self.prog} --help")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        parser = _parser()
+        parsed, rest = parser.parse_known_args(arguments)
+        if rest and parsed.command != "train":
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        from jaxrl.cli import commands
+
+        commands.COMMANDS[parsed.command](rest if parsed.command == "train" else parsed)
+    except (InputError, StorageError) as error:
+        print(f"jaxrl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("jaxrl: stopped. A run with --out goes on with: jaxrl resume DIR", file=sys.stderr)
+        return 130
+    return 0
+
+
+def add_report_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of every command that trains."""
+    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
+    parser.add_argument("--plot", metavar="FILE", help="Save a picture of the result.")
+    parser.add_argument("--tensorboard", metavar="DIR", help="Log the curves for TensorBoard.")
+    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+
+
+def _parser() -> Parser:
+    algorithms = ", ".join(name.replace("_", "-") for name in BUILT_IN)
+    parser = Parser(
+        prog="jaxrl",
+        description="Reinforcement learning in JAX. Try: jaxrl train dqn --env CartPole-v1 --seeds 32",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, **options)
+
+    # Its flags depend on the algorithm, so it parses them itself.
+    command("train", f"Train one of: {algorithms}.", add_help=False)
+
+    resume = command("resume", "Finish or extend the experiment in a run folder.")
+    resume.add_argument("folder")
+    resume.add_argument("--steps", help="Extend every run to this many steps.")
+    add_report_flags(resume)
+
+    score = command("eval", "Score a saved policy on new episodes.")
+    score.add_argument("folder")
+    score.add_argument("--run", type=int, default=0, help="Which run (default: 0).")
+    score.add_argument("--episodes", default="100", help="How many episodes (default: 100).")
+    score.add_argument("--seed", type=int, default=0, help="Their seed (default: 0).")
+    score.add_argument("--greedy", action=argparse.BooleanOptionalAction, help="Or else sample.")
+    score.add_argument("--gif", metavar="FILE", help="Save one episode as an animation.")
+    score.add_argument("--json", action="store_true", help="Print one JSON object.")
+
+    plot = command("plot", "Draw one or more run folders.")
+    plot.add_argument("folders", nargs="+")
+    plot.add_argument("--out", metavar="FILE", help="Default: plot.png in the first folder.")
+    plot.add_argument("--kind", default="auto", help="curves, sensitivity, heatmap or profile.")
+    plot.add_argument("--metric", default="train_return", help="The column that curves show.")
+
+    compare = command("compare", "Compare run folders and their settings with the first.")
+    compare.add_argument("folders", nargs="+")
+    compare.add_argument("--threshold", type=float, help="Also count the steps to this return.")
+    compare.add_argument("--json", action="store_true", help="Print the rows as JSON.")
+
+    command("list", "List the algorithms and environments.")
+    return parser

@@ -1,0 +1,168 @@
+"""The flags of `jaxrl train`, made from the config classes, and the document that they describe."""
+
+import argparse
+import dataclasses
+import re
+from typing import Any
+
+from jaxrl.algorithms import registry
+from jaxrl.blocks import notation
+from jaxrl.blocks.settings import Settings, checked_number, field_types
+from jaxrl.cli.main import Parser, add_report_flags
+from jaxrl.errors import InputError, unknown
+from jaxrl.experiment import config_file
+from jaxrl.experiment.config_file import Document
+from jaxrl.experiment.plan import Options
+
+
+def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
+    """The experiment, where flags override a config file, and the flags themselves."""
+    parser = Parser(
+        prog="jaxrl train", usage="jaxrl train ALGORITHM --env NAME [flags]", add_help=False
+    )
+    parser.add_argument("--config", metavar="FILE", help="A TOML file, which flags override.")
+    file = parser.parse_known_args(arguments)[0].config
+    document = {} if file is None else config_file.read(file)
+    if arguments and not arguments[0].startswith("-"):
+        document["algorithm"], *arguments = arguments
+
+    _add_experiment_flags(parser)
+    _add_fields(parser, "evaluation and logging", Options)
+    name = document.get("algorithm")
+    if name is not None:
+        config = registry.find(notation.read({"algorithm": name})["algorithm"]).Config
+        _add_fields(parser, f"{name} settings (a preset may change these defaults)", config)
+    flags, rest = parser.parse_known_args(_with_negative_values(arguments))
+    if name is None:
+        raise InputError(f"Name an algorithm right after train: {', '.join(registry.names())}.")
+    if rest and rest[0].startswith("--"):
+        raise unknown("flag", rest[0].split("=")[0], re.findall(r"--[\w-]+", parser.format_help()))
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+
+    given = {key: value for key, value in vars(flags).items() if value is not None}
+    document |= {key: given[key] for key in ("env", "published_protocol") if key in given}
+    if flags.seeds is not None:
+        document["seeds"] = checked_number("--seeds", notation.parse(flags.seeds), int, low=1)
+    document |= _values(given, Options)
+    tables = {
+        "config": _values(given, config),
+        "env_params": {k: notation.parse(x) for k, x in _pairs("--env-param", flags.env_param)},
+        "env_arguments": {k: notation.parse(x) for k, x in _pairs("--env-arg", flags.env_arg)},
+    }
+    document |= {key: document.get(key, {}) | table for key, table in tables.items()}
+    fixed = {*tables["config"], *(f"env.{name}" for name in tables["env_params"])}
+    document["sweep"] = _sweep(document.get("sweep", {}), flags.sweep, fixed)
+    return document, flags
+
+
+def _add_experiment_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-h", "--help", action="help", help="Show this. Name an algorithm to see its settings.")
+    add("--env", metavar="NAME", help="The environment. See: jaxrl list")
+    add("--seeds", metavar="N", help="How many seeds (default: 1).")
+    add("--out", metavar="DIR", help="A new folder for the config, metrics and checkpoints.")
+    repeated: Any = {"action": "append", "default": []}
+    add(
+        "--sweep",
+        metavar="NAME=A,B",
+        help="An axis of a grid, or env.NAME. Repeatable.",
+        **repeated,
+    )
+    add("--env-param", metavar="NAME=X", help="An environment parameter. Repeatable.", **repeated)
+    add(
+        "--env-arg",
+        metavar="NAME=X",
+        help="An argument of its constructor. Repeatable.",
+        **repeated,
+    )
+    add(
+        "--published-protocol",
+        action=argparse.BooleanOptionalAction,
+        help="MinAtar's paper's rules.",
+    )
+    add_report_flags(parser)
+
+
+def _add_fields(parser: Parser, title: str, settings: type[Settings]) -> None:
+    group = parser.add_argument_group(title)
+    for field in dataclasses.fields(settings):
+        flag, doc = "--" + field.name.replace("_", "-"), field.metadata.get("doc", "")
+        types = field_types(settings)[field.name]
+        if field.default not in (None, dataclasses.MISSING):
+            doc += f" Default: {notation.write(field.default)}."
+        doc = doc.replace("%", "%%")
+        if bool in types:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=doc)
+        else:
+            choices = (
+                getattr(types[0], "__args__", ())
+                if str(types[0]).startswith("typing.Literal")
+                else ()
+            )
+            group.add_argument(flag, metavar="|".join(choices) or "X", help=doc)
+
+
+def _with_negative_values(arguments: list[str]) -> list[str]:
+    """argparse takes `-1e-3` for a flag, unless it is joined to its own."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and re.match(r"-[\d.]", argument):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
+def _values(given: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    typed = {name: given[name] for name in field_types(settings) if name in given}
+    return {name: _value(x) if isinstance(x, str) else x for name, x in typed.items()}
+
+
+def _value(text: str) -> Any:
+    """As a config file would hold it."""
+    value = notation.parse(text)
+    return "none" if value is None else value
+
+
+def _pairs(flag: str, items: list[str]) -> list[tuple[str, str]]:
+    pairs = []
+    for item in items:
+        name, equals, value = item.partition("=")
+        name = name.strip().replace("-", "_")
+        if not (name and equals and value.strip()):
+            raise InputError(f"{flag} takes NAME=VALUE, not {item!r}.")
+        if name in dict(pairs):
+            raise InputError(f"{flag} names {name} twice. Give it once.")
+        pairs.append((name, value))
+    return pairs
+
+
+def _sweep(from_file: Any, flags: list[str], fixed: set[str]) -> Any:
+    """The file's sweep without the names that flags set, crossed with the axes that flags add."""
+    axes = {name: [*map(_value, _split(values))] for name, values in _pairs("--sweep", flags)}
+    for name in axes.keys() & fixed:
+        raise InputError(f"{name} is both set and swept. Drop one of the two flags.")
+    if isinstance(from_file, dict):
+        return {name: x for name, x in from_file.items() if name not in fixed} | axes
+    if not (axes or fixed) or not all(isinstance(setting, dict) for setting in from_file):
+        return from_file
+    settings: list[dict[str, Any]] = []
+    for setting in from_file:
+        rest = {name: x for name, x in setting.items() if name not in fixed | axes.keys()}
+        settings += [] if rest in settings else [rest]
+    for name, values in axes.items():
+        settings = [{**setting, name: value} for setting in settings for value in values]
+    return settings
+
+
+def _split(text: str) -> list[str]:
+    """Split at the commas that are outside brackets."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and depth == 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return parts

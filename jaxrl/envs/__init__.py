@@ -1,0 +1,5 @@
+"""Making, wrapping and adapting environments. Nothing else imports gymnax."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["wrappers"])

@@ -1,0 +1,125 @@
+"""Environments by name, and changes to their parameters."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnax
+import jax
+import numpy as np
+from gymnax.environments.classic_control import cartpole
+
+from jaxrl.blocks.settings import MAX_COUNT, checked_number, is_traced
+from jaxrl.envs.wrappers import StickyActions
+from jaxrl.errors import InputError, unknown
+
+NO_LIMIT = MAX_COUNT  # as `max_steps_in_episode`
+
+
+class EnvPair(tuple[Any, Any]):
+    """`(env, params)`. `recipe` is how a config file would ask for it, if one can."""
+
+    recipe: dict[str, Any] | None = None
+
+
+def env_names() -> list[str]:
+    """Every name that `make_env` accepts. MNISTBandit is left out, because it downloads data."""
+    return [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
+
+
+def make_env(
+    name: str,
+    params: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] = (),
+    published_protocol: bool = False,
+    **arguments: Any,
+) -> EnvPair:
+    """An `(env, params)` pair that follows gymnax's interface.
+
+    Args:
+        name: One of `env_names()`.
+        params: Changes to the default parameters. Those derived from them follow.
+        wrappers: Functions from an environment to a wrapped one, innermost first.
+        published_protocol: For MinAtar, the rules of its paper: all six actions, sticky actions
+            with probability 0.1, and no time limit except Freeway's own.
+        **arguments: For the environment's constructor.
+    """
+    if name == "MNISTBandit-bsuite":
+        raise InputError(f"{name} downloads data. Pass gymnax.make({name!r}) to allow that.")
+    if name not in env_names():
+        raise unknown("environment", name, env_names())
+    recipe: Any = {"env": name, "env_params": dict(params or {}), "env_arguments": arguments}
+    recipe = None if wrappers else {**recipe, "published_protocol": published_protocol}
+    if published_protocol:
+        if not name.endswith("-MinAtar"):
+            raise InputError(f"published_protocol is for MinAtar games, not for {name}.")
+        arguments = {"use_minimal_action_set": False, **arguments}
+        wrappers = [StickyActions, *wrappers]
+        if name != "Freeway-MinAtar":
+            params = {"max_steps_in_episode": NO_LIMIT, **(params or {})}
+    env, defaults = _construct(name, _Arguments(repr(sorted(arguments.items())), arguments))
+    for wrap in wrappers:
+        env = wrap(env)
+    pair = EnvPair((env, change_params(defaults, params or {})))
+    pair.recipe = recipe
+    return pair
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arguments:
+    """Constructor arguments as a cache key, although they may hold lists."""
+
+    text: str
+    values: dict[str, Any] = dataclasses.field(compare=False)
+
+
+@functools.cache  # gymnax compiles per environment object
+def _construct(name: str, arguments: _Arguments) -> tuple[Any, Any]:
+    with jax.ensure_compile_time_eval():  # a cached object must not hold a caller's tracers
+        try:
+            return gymnax.make(name, **arguments.values)
+        except (TypeError, ValueError) as error:
+            accepted = inspect.signature(type(gymnax.make(name)[0]))
+            raise InputError(f"Cannot make {name}: {error}. Its arguments: {accepted}.") from error
+
+
+def change_params(params: Any, changes: Mapping[str, Any]) -> Any:
+    """`params` with checked changes, and with the parameters that derive from them updated."""
+    if not changes:
+        return params
+    names = [field.name for field in dataclasses.fields(params)]
+    for name in changes:
+        if name not in names:
+            raise unknown("environment parameter", name, names)
+    changes = {name: _like(params, name, value) for name, value in changes.items()}
+    params = dataclasses.replace(params, **changes)
+    if isinstance(params, cartpole.EnvParams):
+        if {"masscart", "masspole"} & changes.keys():
+            params = dataclasses.replace(params, total_mass=params.masscart + params.masspole)
+        if {"masspole", "length"} & changes.keys():
+            params = dataclasses.replace(params, polemass_length=params.masspole * params.length)
+    return dataclasses.replace(params, **changes)
+
+
+def _like(params: Any, name: str, value: Any) -> Any:
+    """`value` in the type of the parameter that it replaces, so that nothing compiles again."""
+    old, label = getattr(params, name), f"Environment parameter {name}"
+    if is_traced(value):
+        return value
+    if isinstance(old, bool):
+        if not isinstance(value, bool | np.bool_):
+            raise InputError(f"{label} must be true or false, not {value!r}.")
+        return bool(value)
+    if isinstance(old, int | float):
+        # A default written as `10` may still be declared a float.
+        declared = {field.name: field.type for field in dataclasses.fields(params)}[name]
+        kind = float if isinstance(old, float) or declared in (float, "float") else int
+        return checked_number(label, value, kind, 1 if name == "max_steps_in_episode" else None)
+    if isinstance(old, jax.Array | np.ndarray):
+        new = np.asarray(value)
+        if new.shape != old.shape or not np.can_cast(new.dtype, old.dtype, "same_kind"):
+            raise InputError(f"{label} must be {old.dtype} of shape {old.shape}, not {value!r}.")
+        return new.astype(old.dtype)
+    return value

@@ -1,0 +1,206 @@
+"""Any gymnax environment as the loops see it: true shapes, stable dtypes, whole transitions."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnax.environments import bsuite, environment, minatar, misc, spaces
+
+from jaxrl.blocks.settings import is_traced
+from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, zeros
+from jaxrl.blocks.transition import Transition
+from jaxrl.envs.make import NO_LIMIT, make_env
+from jaxrl.envs.wrappers import ActionRepeat, Wrapper, layers, own_reward
+from jaxrl.errors import InputError
+
+Env = str | tuple[Any, Any]
+
+# These emit only 0 and 1, as floats. Declared bounds cannot be trusted to tell.
+_BINARY = (
+    bsuite.Catch,
+    bsuite.DeepSea,
+    minatar.MinAsterix,
+    minatar.MinBreakout,
+    minatar.MinFreeway,
+    minatar.MinSeaquest,
+    minatar.MinSpaceInvaders,
+    misc.Snake,
+)
+
+
+class Envs(NamedTuple):
+    """Parallel environments, each partway through an episode."""
+
+    obs: PyTree
+    state: PyTree
+    episode_return: jax.Array
+    episode_length: jax.Array
+
+
+class Episodes(NamedTuple):
+    """Returns and lengths, which count where `ended` is true."""
+
+    ended: jax.Array
+    returns: jax.Array
+    lengths: jax.Array
+
+
+class Task(struct.PyTreeNode):
+    """An environment with its parameters, which are the only leaves."""
+
+    params: Any
+    env: Any = struct.field(pytree_node=False)
+    spec: Spec = struct.field(pytree_node=False)
+
+    @property
+    def name(self) -> str:
+        """The environment's name, as presets list it."""
+        return str(getattr(self.env, "name", type(self.env).__name__))
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps that an episode can take, if that is known."""
+        limit = getattr(self.params, "max_steps_in_episode", NO_LIMIT)
+        if is_traced(limit) or limit >= NO_LIMIT:
+            return None
+        for layer in layers(self.env):
+            if isinstance(layer, ActionRepeat):
+                limit = np.ceil(limit / layer.repeats)
+        return int(np.ceil(limit))
+
+    def reset(self, key: jax.Array, count: int) -> Envs:
+        """Start `count` episodes."""
+        obs, state = jax.vmap(self.env.reset, (0, None))(jax.random.split(key, count), self.params)
+        return Envs(self._typed(obs), strong(state), jnp.zeros(count), jnp.zeros(count, jnp.int32))
+
+    def step(self, key: jax.Array, envs: Envs, action: Any) -> tuple[Envs, Transition, Episodes]:
+        """Step every environment, and reset those whose episodes end."""
+        space = self.spec.action
+        applied = jnp.clip(action, *space.bounds) if isinstance(space, Box) else action
+        obs, state, reward, terminated, truncated, info = jax.vmap(self.env.step, (0, 0, 0, None))(
+            jax.random.split(key, len(action)), envs.state, applied.astype(space.dtype), self.params
+        )
+
+        def per_env(x: Any, dtype: Any) -> jax.Array:
+            return jnp.asarray(x, dtype).reshape(len(action))
+
+        transition = Transition(
+            obs=envs.obs,
+            action=action,
+            reward=per_env(reward, jnp.float32),
+            next_obs=self._typed(info["final_observation"]),
+            terminated=per_env(terminated, bool),
+            truncated=per_env(truncated, bool),
+        )
+        returns = envs.episode_return + per_env(own_reward(reward, info), jnp.float32)
+        episodes = Episodes(transition.done, returns, envs.episode_length + 1)
+        running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
+        return Envs(self._typed(obs), strong(state), *running), transition, episodes
+
+    def _typed(self, obs: PyTree) -> PyTree:
+        return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)
+
+
+def strong(tree: PyTree) -> PyTree:
+    """`tree` without weak types, which would change after a step and compile a loop twice."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+
+def make_task(env: Env) -> Task:
+    """The task for an environment's name or an `(env, params)` pair."""
+    if jax.config.read("jax_enable_x64"):
+        raise InputError("gymnax's environments break in 64-bit mode. Turn jax_enable_x64 off.")
+    pair = make_env(env) if isinstance(env, str) else env
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")):
+        raise InputError(f"env must be a name or a gymnax (env, params) pair, not {env!r}.")
+    raw, params = pair
+    params = raw.default_params if params is None else params
+    known = params
+    if any(map(is_traced, jax.tree.leaves(params))):  # spaces need values: defaults stand in
+        known = jax.tree.map(
+            lambda x, default: default if is_traced(x) else x, params, raw.default_params
+        )
+    with jax.ensure_compile_time_eval():
+        declared_obs, action = raw.observation_space(known), _action_space(raw.action_space(known))
+    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
+    obs = _observed(raw, action, structure, tuple(shapes))
+    spec = Spec(_observation_space(declared_obs, obs, _is_binary(raw)), action)
+    _refuse_inherited_limit(Task(known, raw, spec))
+    return Task(params, raw, spec)
+
+
+def env_spec(env: Env) -> Spec:
+    """The `Spec` of an environment, with the shapes and dtypes that it really emits."""
+    return make_task(env).spec
+
+
+@functools.lru_cache(maxsize=256)
+def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) -> PyTree:
+    """The shapes and dtypes that `env` emits, after checking the form of its `step`."""
+
+    def first_step(params: Any) -> Any:
+        key = jax.random.key(0)
+        return env.step(key, env.reset(key, params)[1], zeros(action), params)
+
+    step = jax.eval_shape(first_step, jax.tree.unflatten(structure, shapes))
+    if len(step) != 6 or "final_observation" not in step[-1]:
+        raise InputError(
+            "step must return (obs, state, reward, terminated, truncated, info), with "
+            "info['final_observation'], as in gymnax 1.1."
+        )
+    return step[0]
+
+
+def _action_space(declared: Any) -> Space:
+    if isinstance(declared, spaces.Discrete):
+        return Discrete(int(declared.n))
+    if isinstance(declared, spaces.Box):
+        return Box(declared.low, declared.high, declared.shape)
+    raise InputError(f"The action space must be gymnax's Discrete or Box, not {declared!r}.")
+
+
+def _observation_space(declared: Any, obs: PyTree, binary: bool) -> PyTree:
+    """Shapes and dtypes come from `obs`. Declarations only supply bounds and counts."""
+    if isinstance(obs, jax.ShapeDtypeStruct):
+        if binary or obs.dtype == bool:
+            return Box(0, 1, obs.shape, bool)
+        if isinstance(declared, spaces.Discrete) and obs.shape == ():
+            return Discrete(int(declared.n))
+        if isinstance(declared, spaces.Box) and tuple(declared.shape) == obs.shape:
+            return Box(declared.low, declared.high, obs.shape, obs.dtype)
+        return Box(-np.inf, np.inf, obs.shape, obs.dtype)
+
+    def child(path: Any, part: PyTree) -> PyTree:
+        parts = getattr(declared, "spaces", {})
+        parts = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        by_name = {str(name): space for name, space in parts.items()}
+        return _observation_space(
+            by_name.get(jax.tree_util.keystr(path, simple=True)), part, binary
+        )
+
+    return jax.tree.map_with_path(child, obs, is_leaf=lambda part: part is not obs)
+
+
+def _is_binary(env: Any) -> bool:
+    *wrappers, core = layers(env)
+    # Exact types, here and for wrappers from elsewhere: a subclass may emit anything.
+    ours = all(w.keeps_obs_values and type(w).__module__ == Wrapper.__module__ for w in wrappers)
+    return ours and type(core) in _BINARY
+
+
+def _refuse_inherited_limit(task: Task) -> None:
+    """gymnax's base parameters cut every episode after one step, unless a subclass says not to."""
+    field = getattr(task.params, "__dataclass_fields__", {}).get("max_steps_in_episode")
+    if field is environment.EnvParams.__dataclass_fields__["max_steps_in_episode"]:
+        if task.time_limit == 1:
+            with jax.ensure_compile_time_eval():
+                key = jax.random.key(0)
+                _, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
+                if not step.terminated[0]:
+                    raise InputError(
+                        f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode "
+                        "after one step. Declare max_steps_in_episode in its EnvParams."
+                    )

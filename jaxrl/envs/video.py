@@ -1,0 +1,71 @@
+"""One episode of a policy as an animated GIF."""
+
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+from gymnax.visualize import vis_gym
+from PIL import Image
+
+from jaxrl.envs.task import Envs, Task
+from jaxrl.envs.wrappers import FrameStack, StickyActions, layers
+from jaxrl.errors import InputError
+
+MAX_FRAMES = 500
+FRAME_MILLISECONDS = 50
+SIDE = 320  # pixels
+
+
+def save_gif(path: str | Path, task: Task, policy: Callable[..., Any], key: jax.Array) -> None:
+    """Play and draw one episode, up to `MAX_FRAMES` steps."""
+
+    @jax.jit
+    def play(key: jax.Array, envs: Envs) -> Any:
+        act_key, env_key = jax.random.split(key)
+        return task.step(env_key, envs, jax.vmap(policy, (None, 0))(act_key, envs.obs))
+
+    reset_key, *step_keys = jax.random.split(key, MAX_FRAMES + 1)
+    envs, frames = task.reset(reset_key, 1), []
+    for step_key in step_keys:
+        image = Image.fromarray(_draw(task, jax.tree.map(lambda x: x[0], envs)))
+        height = SIDE * image.height // image.width
+        frames.append(image.resize((SIDE, height), Image.Resampling.BOX))
+        envs, _, episodes = play(step_key, envs)
+        if episodes.ended[0]:
+            break
+    try:
+        options: Any = {"append_images": frames[1:], "duration": FRAME_MILLISECONDS, "loop": 0}
+        frames[0].save(path, "GIF", save_all=True, **options)
+    except OSError as error:
+        raise InputError(f"Cannot save the GIF as {path}: {error.strerror}.") from error
+
+
+def _draw(task: Task, one: Envs) -> np.ndarray:
+    """RGB bytes from the environment's own renderer, or else from its image observation."""
+    *wrappers, env = layers(task.env)
+    state = one.state
+    for wrapper in wrappers:
+        state = state[0] if isinstance(wrapper, FrameStack | StickyActions) else state
+    if task.name in vis_gym.SUPPORTED_GYM_ENVS:
+        if importlib.util.find_spec("pygame") is None:
+            raise InputError(f"Drawing {task.name} needs pygame. Install jaxrl's video extra.")
+        return vis_gym.render_gym_frame(task.name, state, task.params)
+    if hasattr(env, "render"):
+        figure, _ = env.render(state, task.params)
+        figure.canvas.draw()
+        plt.close(figure)
+        return np.asarray(figure.canvas.buffer_rgba())[..., :3]
+    if getattr(one.obs, "ndim", 0) not in (2, 3):
+        raise InputError(
+            f"{task.name} cannot be drawn: it has neither render nor image observations."
+        )
+    image = np.atleast_3d(one.obs)
+    if image.dtype == np.uint8:
+        return image if image.shape[-1] == 3 else image[..., [-1, -1, -1]]
+    colours = matplotlib.colormaps["tab10"](np.arange(image.shape[-1]) % 10)[:, :3]
+    return np.uint8(255 * np.clip(image @ colours, 0, 1))  # type: ignore[return-value]

@@ -1,0 +1,156 @@
+"""Starting, resuming and opening experiments."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from jaxrl.blocks.configs import Config
+from jaxrl.blocks.settings import checked_number
+from jaxrl.envs.task import Env
+from jaxrl.errors import InputError, StorageError
+from jaxrl.experiment import checkpoints, folder, placement, processes, tables
+from jaxrl.experiment.execute import Execution, Outcome, stored
+from jaxrl.experiment.plan import Plan, Sweep, make_plan
+from jaxrl.experiment.progress import Callback, display
+from jaxrl.experiment.result import Result
+from jaxrl.presets import Preset
+
+
+def train(
+    env: Env,
+    config: Config | Preset | str,
+    steps: int | None = None,
+    seeds: int | Iterable[int] = 1,
+    *,
+    sweep: Sweep | None = None,
+    out: str | Path | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
+    **options: Any,
+) -> Result:
+    """Train every seed of every swept setting, on all local cores or accelerators.
+
+    Args:
+        env: An environment's name, or a gymnax `(env, params)` pair.
+        config: An algorithm's `Config`, a `Preset`, or an algorithm's name for its preset.
+        steps: Environment steps in each run. A preset supplies its own.
+        seeds: A count, for seeds 0 to n - 1, or a list.
+        sweep: A grid, `{"gamma": [0.9, 0.99], "env.gravity": [9.8, 3.7]}`, or a list of settings.
+        out: A new folder for the config, the metrics and checkpoints.
+        progress: Whether to show progress on standard error.
+        callback: Called on the host with a `Progress` after each chunk of training.
+        **options: `eval_episodes`, `eval_every`, `greedy` and the other fields of `Options`.
+    """
+    return start(make_plan(env, config, seeds, sweep, steps, **options), out, progress, callback)
+
+
+def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback | None) -> Result:
+    """Train a new plan."""
+    path = None if out is None else Path(out).expanduser()
+    placement.check_fit(plan)
+    manifest = folder.describe(plan)
+    with contextlib.ExitStack() as stack:
+
+        def create(path: Path) -> None:
+            folder.refuse_existing(path)
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(folder.locked(path))
+                folder.refuse_existing(path)  # another process may have been faster
+                folder.write_manifest(path, manifest)
+            except OSError as error:
+                raise StorageError(f"Cannot write to {path}: {error.strerror}.") from error
+
+        if path is not None:
+            processes.on_first(functools.partial(create, path))
+        return _execute(plan, manifest, path, progress, callback)
+
+
+def resume(
+    path: str | Path,
+    steps: int | None = None,
+    *,
+    env: Env | None = None,
+    config: Config | None = None,
+    sweep: Sweep | None = None,
+    progress: bool = True,
+    callback: Callback | None = None,
+) -> Result:
+    """Finish the experiment in a folder, or extend it to more `steps`.
+
+    On CPU the result has the same bits as one that was never stopped. Pass `env`, `config` or
+    `sweep` again where they held Python objects of your own, since a folder holds no code.
+    """
+    path = Path(path).expanduser()
+    folder.read_manifest(path)  # so that no lock file lands in some other folder
+    with contextlib.ExitStack() as stack:
+        processes.on_first(lambda: stack.enter_context(folder.locked(path)))
+        manifest = folder.read_manifest(path)
+        before = manifest["experiment"]["steps"]
+        steps = before if steps is None else checked_number("steps", steps, int, low=before)
+        manifest["experiment"]["steps"] = steps
+        plan = folder.replan(manifest, env, config, sweep)
+        placement.check_fit(plan)
+        if (path / "runs.csv").exists() and not (path / "waves").exists():
+            raise InputError(f"{path} has lost its checkpoints, in waves/. It can only be loaded.")
+        processes.on_first(lambda: folder.reopen(path, manifest, extended=steps > before))
+        return _execute(plan, manifest, path, progress, callback)
+
+
+def load(
+    path: str | Path,
+    *,
+    env: Env | None = None,
+    config: Config | None = None,
+    sweep: Sweep | None = None,
+) -> Result:
+    """Open a run folder, as far as its last checkpoints if it is unfinished.
+
+    Tables and plots need nothing more. For states and policies, see `resume` on the arguments.
+    """
+    path = Path(path).expanduser()
+    manifest = folder.read_manifest(path)
+    plan = functools.cache(lambda: folder.replan(manifest, env, config, sweep))
+    if (env, config, sweep) != (None, None, None):
+        plan()
+    waves = range(len(manifest["waves"]))
+    if "seconds" in manifest:
+        latest = {wave: (folder.history(path, wave) or [None])[0] for wave in waves}
+        return Result(manifest, checkpoints.read_tables(path), latest, plan, **manifest["seconds"])
+    saved = {wave: folder.last_good(path, wave) for wave in waves}
+    outcomes = {wave: stored(*found) for wave, found in saved.items() if found}
+    if not outcomes:
+        raise InputError(f"{path} has no checkpoint yet. Train it with: jaxrl resume {path}")
+    return _result(manifest, outcomes, plan)
+
+
+def _execute(
+    plan: Plan,
+    manifest: dict[str, Any],
+    out: Path | None,
+    progress: bool,
+    callback: Callback | None,
+) -> Result:
+    with display() if progress else contextlib.nullcontext() as show:
+        callbacks = [one for one in (show, callback) if one is not None]
+        outcomes = Execution(plan, manifest, out, callbacks).run()
+    result = _result(manifest, outcomes, lambda: plan)
+    if out is not None:
+        seconds = {"compile_seconds": result.compile_seconds, "run_seconds": result.run_seconds}
+        processes.on_first(
+            lambda: folder.finish(out, {**manifest, "seconds": seconds}, result.tables)
+        )
+    return result
+
+
+def _result(manifest: dict[str, Any], outcomes: dict[int, Outcome], plan: Any) -> Result:
+    return Result(
+        manifest,
+        tables.join(outcome.tables for outcome in outcomes.values()),
+        {wave: outcome.agents for wave, outcome in outcomes.items()},
+        plan,
+        compile_seconds=sum(outcome.compile_seconds for outcome in outcomes.values()),
+        run_seconds=sum(outcome.run_seconds for outcome in outcomes.values()),
+    )

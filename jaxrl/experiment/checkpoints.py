@@ -1,0 +1,180 @@
+"""One checkpoint of one wave: its arrays in orbax's format, its tables, and their checksums."""
+
+import json
+import os
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from jaxrl.errors import InputError, StorageError
+from jaxrl.experiment.tables import Tables
+from jaxrl.experiment.wave import Snapshot, is_key
+from jaxrl.loops.carry import Carry
+from jaxrl.loops.log import Log
+
+INDEX = "checkpoint.json"
+PARTIAL = ".partial"  # ends the name of anything that is still being written
+
+
+class DamagedError(StorageError):
+    """A checkpoint's files are not the ones that were written."""
+
+
+def write(path: Path, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]) -> None:
+    """Write a checkpoint whole or not at all: it gets its name only once it is on the disk."""
+    partial = path.with_name(path.name + PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        # The agents are apart, so that opening a policy reads no replay.
+        _checkpointer().save(partial / "agents", _named(snapshot.carry.state))
+        _checkpointer().save(partial / "loop", _named(_loop(snapshot.carry, snapshot.log)))
+        write_tables(partial, tables)
+        index = {
+            "reached": snapshot.reached,
+            **seconds,
+            "scores": {
+                step: {name: x.tolist() for name, x in scores.items()}
+                for step, scores in snapshot.scores.items()
+            },
+            "crc32": _checksums(partial),
+        }
+        write_text(partial / INDEX, json.dumps({**index, "index_crc32": _index_checksum(index)}))
+        for file in (file for file in partial.rglob("*") if file.is_file()):
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        shutil.rmtree(path, ignore_errors=True)  # only a damaged one can have this name
+        partial.rename(path)
+    except (OSError, ValueError) as error:  # tensorstore reports a failed write as a ValueError
+        shutil.rmtree(partial, ignore_errors=True)
+        cause = getattr(error, "strerror", None) or str(error).split("[source locations")[0]
+        raise StorageError(
+            f"Cannot write the checkpoint {path}: {cause}. If the disk is full, free some space "
+            "and resume: earlier checkpoints are intact."
+        ) from error
+
+
+def verified_index(path: Path, part: str = "") -> dict[str, Any]:
+    """A checkpoint's index, after checking its files whose names start with `part`."""
+    try:
+        index = json.loads((path / INDEX).read_text("utf-8"))
+        if index.pop("index_crc32") != _index_checksum(index):
+            raise ValueError(f"{INDEX} has changed")
+        for name, checksum in index["crc32"].items():
+            if name.startswith(part) and _checksum(path / name) != checksum:
+                raise ValueError(f"{name} has changed")
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
+    return index
+
+
+def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
+    """A verified checkpoint, in the structures of one run's `carry` and `log`."""
+    loop = _restore(path / "loop", _loop(carry, log), resizable="log.")
+    scores = {
+        int(step): {name: np.float32(x) for name, x in scores.items()}
+        for step, scores in index["scores"].items()
+    }
+    carry = loop["carry"].replace(state=read_agents(path, carry.state))
+    return Snapshot(index["reached"], carry, loop["log"], scores)  # type: ignore[arg-type]
+
+
+def read_agents(path: Path, state: Any) -> Any:
+    """A checkpoint's train states, stacked, in the structure of one `state`."""
+    return _restore(path / "agents", state)
+
+
+def write_tables(folder: Path, tables: Tables) -> None:
+    """Each table as a CSV file."""
+    for name, frame in tables._asdict().items():
+        texts = {
+            column: frame[column].map(_as_text) for column in frame.select_dtypes(["object", "str"])
+        }
+        write_text(
+            folder / f"{name}.csv", frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+        )
+
+
+def read_tables(folder: Path) -> Tables:
+    """What `write_tables` wrote, to the last digit."""
+    try:
+        files = [folder / f"{name}.csv" for name in Tables._fields]
+        return Tables(*(pd.read_csv(file, float_precision="round_trip") for file in files))
+    except (OSError, ValueError) as error:
+        raise DamagedError(f"Cannot read the tables in {folder}: {error}.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file at once, so that a crash leaves the old one or the new one."""
+    partial = path.with_name(path.name + PARTIAL)
+    with partial.open("wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _as_text(value: Any) -> Any:
+    """Keep a spreadsheet from running a label as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+
+def _loop(carry: Carry, log: Log) -> dict[str, Any]:
+    return {"carry": carry.replace(state=None), "log": log}
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    """A pytree's arrays under their paths, such as `params.0.params.q.bias`."""
+    leaves = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+    return {name.replace("/", "_") or "state": x for name, x in named.items() if x.size}
+
+
+def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
+    saved, wanted = _checkpointer().restore(path), _named(like)
+    for name in saved.keys() | wanted.keys():
+        fits = name in saved and name in wanted
+        if fits and not is_key(wanted[name]) and not name.startswith(resizable):
+            fits = (saved[name].shape[1:], saved[name].dtype) == (
+                wanted[name].shape,
+                wanted[name].dtype,
+            )
+        if not fits:
+            raise InputError(f"{path} was saved with another env or config: {name} does not fit.")
+    runs, arrays = len(next(iter(saved.values()))), (saved[name] for name in wanted)
+    return jax.tree.map(
+        lambda x: next(arrays) if x.size else np.zeros((runs, *x.shape), x.dtype), like
+    )
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # slow to import, and most runs write no checkpoint
+
+    me = jax.process_index()  # each process saves its own waves, without waiting for the others
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxrl{me}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as opened:
+        while block := opened.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _index_checksum(index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index).encode())

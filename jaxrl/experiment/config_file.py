@@ -1,0 +1,131 @@
+"""An experiment as a document of plain values, which a TOML file or the command line supplies."""
+
+import dataclasses
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl import presets
+from jaxrl.algorithms import BUILT_IN, registry
+from jaxrl.blocks import notation
+from jaxrl.blocks.settings import field_types
+from jaxrl.envs.make import make_env
+from jaxrl.errors import InputError, unknown
+from jaxrl.experiment.plan import Options, Plan, make_plan
+
+Document = dict[str, Any]
+
+MAX_BYTES = 64 * 2**20
+TYPES: dict[str, Any] = {
+    "algorithm": (str, "text"),
+    "env": (str, "text"),
+    "published_protocol": (bool, "true or false"),
+    "seeds": (int | float | list, "a count or a list"),
+    "config": (dict, "a table"),
+    "env_params": (dict, "a table"),
+    "env_arguments": (dict, "a table"),
+    "sweep": (dict | list, "a table of lists, or a list of tables"),
+}
+
+
+def read(path: str | Path) -> Document:
+    """A TOML file's document, with its top-level keys checked."""
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than a config file may be ({MAX_BYTES:,} bytes).")
+        document = tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply for a config file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    for key, value in document.items():
+        if key in TYPES and not isinstance(value, TYPES[key][0]):
+            raise InputError(f"In {path}, {key} must be {TYPES[key][1]}, not {value!r}.")
+        if key not in TYPES and key not in field_types(Options):
+            if any(key in field_types(registry.find(name).Config) for name in registry.names()):
+                raise InputError(f"In {path}, {key} belongs under [config].")
+            raise unknown(f"key in {path}:", key, [*TYPES, *field_types(Options)])
+    if "sweep" in document:
+        sweep = document["sweep"]
+        document["sweep"] = [*map(_dotted, sweep)] if isinstance(sweep, list) else _dotted(sweep)
+    return document
+
+
+def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any = None) -> Plan:
+    """The plan that a document describes. Python objects given here take the place of its own."""
+    for key, given in (("algorithm", config), ("env", env)):
+        if given is None and key not in document:
+            raise InputError(f"Name the {key}, as in: jaxrl train dqn --env CartPole-v1")
+    options = notation.read({key: x for key, x in document.items() if key not in TYPES})
+    if env is None:
+        arguments = notation.read(document.get("env_arguments", {}))
+        if arguments.keys() & {"name", "params", "wrappers", "published_protocol"}:
+            raise InputError("env_arguments holds only arguments of the environment's constructor.")
+        env = make_env(
+            notation.read({"env": document["env"]})["env"],
+            document.get("env_params"),
+            published_protocol=document.get("published_protocol", False),
+            **arguments,
+        )
+    if config is None:
+        changes = notation.read(document.get("config", {}))
+        for key in changes.keys() & {*TYPES, *field_types(Options)}:
+            raise InputError(f"{key} belongs at the top of the file, above [config].")
+        config = presets.preset(document["algorithm"], env, options.get("steps"), **changes)
+    if sweep is None and "sweep" in document:
+        sweep = _read_sweep(document["sweep"])
+    return make_plan(env, config, document.get("seeds", 1), sweep, **options)
+
+
+def from_plan(plan: Plan) -> Document:
+    """A document that spells everything out, so that changed presets cannot change its meaning."""
+    setup = plan.setups[0]
+    name = setup.algorithm.name
+    recipe = getattr(plan.env, "recipe", None) or {
+        "env": notation.CUSTOM + setup.task.name,
+        "env_params": {
+            jax.tree_util.keystr(path, simple=True, separator="."): x
+            if jax.numpy.size(x) < 100
+            else "..."
+            for path, x in jax.tree.leaves_with_path(plan.env[1])
+        },
+    }
+    document = {
+        "algorithm": name if name in BUILT_IN else notation.CUSTOM + name,
+        **recipe,
+        "seeds": len(plan.seeds) if plan.seeds == [*range(len(plan.seeds))] else plan.seeds,
+        **_fields(plan.options),
+        "config": _fields(plan.config),
+        "sweep": plan.settings if plan.settings != [{}] else {},
+    }
+    return {key: x for key, x in notation.write(document).items() if x != {}}
+
+
+def _fields(settings: Any) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+
+
+def _dotted(table: Any) -> Any:
+    """TOML reads an unquoted `env.gravity` as a table inside a table."""
+    if not isinstance(table, Mapping) or not isinstance(table.get("env"), Mapping):
+        return table
+    nested = {f"env.{name}": value for name, value in table["env"].items()}
+    return {**{name: value for name, value in table.items() if name != "env"}, **nested}
+
+
+def _read_sweep(sweep: Any) -> Any:
+    if isinstance(sweep, list):
+        return [notation.read(x) if isinstance(x, Mapping) else x for x in sweep]
+    return {
+        name: [notation.read({name: x})[name] for x in values]
+        if isinstance(values, list)
+        else values
+        for name, values in sweep.items()
+    }

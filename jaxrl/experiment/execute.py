@@ -1,0 +1,216 @@
+"""The host loop: waves of runs, advanced in chunks, with progress and checkpoints between."""
+
+import contextlib
+import functools
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrl.experiment import checkpoints, folder, placement, processes, programs, tables
+from jaxrl.experiment.placement import Placement
+from jaxrl.experiment.plan import Member, Plan
+from jaxrl.experiment.progress import Callback, Progress
+from jaxrl.experiment.tables import Tables
+from jaxrl.experiment.wave import Snapshot, Wave
+
+CHUNK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer Ctrl-C
+FIRST_CHUNK_ITERATIONS = 64
+
+
+class Outcome(NamedTuple):
+    """What one wave produced. `agents` is their stacked states, or the checkpoint with them."""
+
+    tables: Tables
+    agents: Any
+    compile_seconds: float
+    run_seconds: float
+
+
+def stored(path: Path, index: dict[str, Any]) -> Outcome:
+    """The outcome that a checkpoint holds."""
+    seconds = index["compile_seconds"], index["run_seconds"]
+    return Outcome(checkpoints.read_tables(path), path, *seconds)
+
+
+class Execution:
+    """Trains whatever is left of a plan, and records it in `out` if there is one."""
+
+    def __init__(
+        self, plan: Plan, manifest: dict[str, Any], out: Path | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self.plan, self.manifest, self.out, self.callbacks = plan, manifest, out, callbacks
+        self.pool, self.writer = ThreadPoolExecutor(placement.workers()), ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+        self.stop_signal: int | None = None
+        self.steps_done = self.steps_timed = 0
+        self.steps_total = len(plan.members) * plan.options.steps
+        self.seconds_timed, self.unbilled_compile_seconds = 0.0, 0.0
+
+    def run(self) -> dict[int, Outcome]:
+        """The outcomes of all waves, by their numbers, from every process."""
+        outcomes: dict[int, Outcome] = {}
+        try:
+            with self._deferred_signals():
+                for group in self.plan.groups():
+                    outcomes |= self._run_group(group)
+                began = time.perf_counter()
+                self._await_write()
+        finally:
+            self.pool.shutdown(cancel_futures=True)
+            self.writer.shutdown()
+        for number, outcome in list(outcomes.items())[-1:]:  # no other wave hides the last write
+            seconds = outcome.run_seconds + time.perf_counter() - began
+            outcomes[number] = outcome._replace(run_seconds=seconds)
+        return dict(sorted(item for each in processes.gather(outcomes) for item in each.items()))
+
+    def _run_group(self, group: list[Member]) -> dict[int, Outcome]:
+        @functools.cache  # a group that an earlier process finished is never compiled
+        def placed() -> Placement:
+            result = placement.place(self.plan, group)
+            self.unbilled_compile_seconds += result.compile_seconds
+            return result
+
+        by_run, waves = {member.run: member for member in group}, self.manifest["waves"]
+        if not any(runs[0] in by_run for runs in waves):
+            size, runs = min(processes.gather(placed().wave_runs)), list(by_run)
+            waves += [runs[first : first + size] for first in range(0, len(runs), size)]
+            if (out := self.out) is not None:
+                processes.on_first(lambda: folder.write_manifest(out, self.manifest))
+
+        outcomes = {}
+        for number, runs in enumerate(waves):
+            if runs[0] not in by_run:
+                continue
+            if number % jax.process_count() != jax.process_index():
+                self.steps_total -= len(runs) * self.plan.options.steps
+                continue
+            saved = folder.last_good(self.out, number) if self.out else None
+            self.steps_done += len(runs) * saved[1]["reached"] if saved else 0
+            if saved and saved[1]["reached"] >= self.plan.options.steps:
+                outcomes[number] = stored(*saved)
+            else:
+                outcomes[number] = self._run_wave(
+                    number, [by_run[r] for r in runs], placed(), saved
+                )
+        return outcomes
+
+    def _run_wave(
+        self, number: int, members: list[Member], placed: Placement, saved: Any
+    ) -> Outcome:
+        options, setup = self.plan.options, self.plan.setups[members[0].setting]
+        began = last_save = time.perf_counter()
+        before = {"compile_seconds": 0, "run_seconds": 0, "reached": 0} | (
+            saved[1] if saved else {}
+        )
+        compile_seconds = (
+            before["compile_seconds"] + self.unbilled_compile_seconds / jax.process_count()
+        )
+        self.unbilled_compile_seconds = 0
+
+        def seconds() -> dict[str, float]:
+            elapsed = (time.perf_counter() - began) / jax.process_count()  # processes overlap
+            return {
+                "compile_seconds": compile_seconds,
+                "run_seconds": before["run_seconds"] + elapsed,
+            }
+
+        restored = None
+        if saved:
+            restored = checkpoints.read(*saved, *programs.layout(setup, self.plan.shape(setup)))
+        wave = Wave(self.plan, members, placed, self.pool, restored)
+        reported, chunk = before["reached"], FIRST_CHUNK_ITERATIONS * setup.pace.steps
+        while not wave.finished:
+            chunk_began, start = time.perf_counter(), wave.reached
+            wave.advance(chunk)
+            now = time.perf_counter()
+            # Chunk length cannot change a run, so it is free to follow the clock.
+            pace = (wave.reached - start) / (now - chunk_began)
+            chunk = (
+                max(setup.pace.steps, int(pace * CHUNK_SECONDS)) if wave.reached > start else chunk
+            )
+            self._report(wave, reported, now - began)
+            reported = wave.reached
+            due = self.stop_signal or now - last_save >= options.checkpoint_seconds
+            if self.out and due and not wave.finished:
+                self._save(number, wave, seconds())
+                last_save = time.perf_counter()
+                self._stop_if_asked()
+
+        snapshot, result = self._save(number, wave, seconds())
+        self._stop_if_asked()
+        self.seconds_timed += time.perf_counter() - began
+        return Outcome(result, snapshot.carry.state, **seconds())
+
+    def _report(self, wave: Wave, since: int, wave_seconds: float) -> None:
+        new_steps = (wave.reached - since) * len(wave.members)
+        self.steps_done += new_steps
+        self.steps_timed += new_steps
+        log = functools.cache(wave.log)
+
+        def recent_return() -> float:
+            episodes, returns = np.moveaxis(log().sums[:, :, 0, :2].sum(0), -1, 0)
+            latest = np.flatnonzero(episodes)[-2:]
+            return returns[latest].sum() / episodes[latest].sum() if len(latest) else np.nan
+
+        progress = Progress(
+            self.steps_done,
+            self.steps_total,
+            self.steps_timed / (self.seconds_timed + wave_seconds),
+            recent_return,
+            lambda: tables.curves(wave.members, log(), wave.scores, (since, wave.reached)),
+        )
+        for callback in self.callbacks:
+            callback(progress)
+
+    def _save(self, number: int, wave: Wave, seconds: dict[str, float]) -> tuple[Snapshot, Tables]:
+        """Copy a wave to the host. Any checkpoint is written while training goes on."""
+        self._await_write()
+        snapshot = wave.snapshot(whole=self.out is not None)
+        result = tables.tabulate(wave.members, snapshot, self.plan.options.steps)
+        if self.out:
+            self.writing = self.writer.submit(
+                folder.save, self.out, number, snapshot, result, seconds
+            )
+        return snapshot, result
+
+    def _await_write(self) -> None:
+        if self.writing:
+            self.writing.result()
+
+    def _stop_if_asked(self) -> None:
+        if self.stop_signal:
+            self._await_write()
+            raise (
+                KeyboardInterrupt
+                if self.stop_signal == signal.SIGINT
+                else SystemExit(128 + self.stop_signal)
+            )
+
+    @contextlib.contextmanager
+    def _deferred_signals(self) -> Iterator[None]:
+        """Let Ctrl-C or SIGTERM wait for a checkpoint. A second one takes effect at once."""
+        able = self.out and threading.current_thread() is threading.main_thread()
+        handlers = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM) if able}
+        handlers = {x: handler for x, handler in handlers.items() if handler != signal.SIG_IGN}
+
+        def restore() -> None:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+        def defer(number: int, frame: Any) -> None:
+            self.stop_signal = number
+            restore()
+
+        for number in handlers:
+            signal.signal(number, defer)
+        try:
+            yield
+        finally:
+            restore()

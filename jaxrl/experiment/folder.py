@@ -1,0 +1,189 @@
+"""A run folder: what an experiment is, and where each of its waves has got to.
+
+docs/run-folders.md describes the format.
+"""
+
+import contextlib
+import importlib.metadata
+import json
+import platform
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import tomli_w
+
+from jaxrl.blocks import notation
+from jaxrl.errors import InputError, StorageError
+from jaxrl.experiment import checkpoints, config_file
+from jaxrl.experiment.checkpoints import DamagedError
+from jaxrl.experiment.plan import Plan
+from jaxrl.experiment.tables import Tables
+from jaxrl.experiment.wave import Snapshot
+
+FORMAT = 1
+CONFIG, MANIFEST, LOCK = "config.toml", "manifest.json", "lock"
+KEPT_CHECKPOINTS = 2
+PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
+
+
+def machine() -> dict[str, Any]:
+    """The software and hardware that this process runs on."""
+    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+    return {
+        "versions": {"python": platform.python_version(), **versions},
+        "backend": jax.default_backend(),
+        "device": jax.local_devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "platform": platform.platform(),
+    }
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The lock ends with the process, however that ends."""
+    try:
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is writing to {folder}. Wait for it, or stop it."
+        ) from None
+    with lock:
+        yield
+
+
+def refuse_existing(folder: Path) -> None:
+    """A new experiment needs a folder that is missing or empty."""
+    leftovers = (
+        LOCK,
+        MANIFEST + checkpoints.PARTIAL,
+    )  # of a process killed before it saved anything
+    if folder.exists() and (
+        not folder.is_dir() or any(x.name not in leftovers for x in folder.iterdir())
+    ):
+        raise InputError(f"{folder} already exists. Choose another folder, or resume this one.")
+
+
+def describe(plan: Plan) -> dict[str, Any]:
+    """A new experiment's manifest. `waves` gains each group's entry once it has been placed."""
+    return {
+        "format": FORMAT,
+        **machine(),
+        "config_source": plan.source,
+        "experiment": config_file.from_plan(plan),
+        "labels": plan.labels(),
+        "waves": [],
+    }
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Save the manifest, and its experiment again as a config file that reproduces it."""
+    checkpoints.write_text(folder / MANIFEST, json.dumps(manifest))
+    checkpoints.write_text(folder / CONFIG, tomli_w.dumps(manifest["experiment"]))
+
+
+def reopen(folder: Path, manifest: dict[str, Any], extended: bool) -> None:
+    """Note where a run goes on. The tables of an extended one stand in its waves until it ends."""
+    if extended:
+        manifest.pop("seconds", None)
+    manifest.setdefault("resumed_on", []).append(machine())
+    with _writing(folder):
+        write_manifest(folder, manifest)
+
+
+def finish(folder: Path, manifest: dict[str, Any], tables: Tables) -> None:
+    """Write the whole experiment's tables. `seconds` in the manifest marks them as current."""
+    with _writing(folder):
+        checkpoints.write_tables(folder, tables)
+        write_manifest(folder, manifest)
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {folder}: {error.strerror}. Its checkpoints are intact: put that "
+            "right, and resume."
+        ) from error
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of a folder in a format that this version knows."""
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text("utf-8-sig"))
+        if manifest["format"] != FORMAT:
+            raise StorageError(
+                f"{folder} has format {manifest['format']}, and this jaxrl reads format {FORMAT}. "
+                "Upgrade jaxrl."
+            )
+        return {**manifest, **{key: manifest[key] for key in ("experiment", "labels", "waves")}}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise StorageError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
+
+
+def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
+    """The folder's plan. Python objects must be given again, and must match what was saved."""
+    saved = manifest["experiment"]
+    needs = {"env": (env, ["env", "env_arguments"]), "config": (config, ["algorithm", "config"])}
+    for name, (given, keys) in {**needs, "sweep": (sweep, ["sweep"])}.items():
+        if given is None and f'"{notation.CUSTOM}' in json.dumps([saved.get(key) for key in keys]):
+            raise InputError(
+                f"This run's {name} was a Python object, and a folder holds no code. "
+                f"Open it from Python, and pass the same {name}= again."
+            )
+    plan = config_file.to_plan(saved, env, config, sweep)
+    again = json.loads(json.dumps(config_file.from_plan(plan)))
+    for key in sorted(saved.keys() | again.keys()):
+        old, new = saved.get(key, {}), again.get(key, {})
+        if key == "config":  # a later version may have more settings, at their defaults
+            key, old, new = next(
+                ((k, x, new.get(k)) for k, x in old.items() if x != new.get(k)), (key, 0, 0)
+            )
+        if old != new:
+            raise InputError(
+                f"{key} was {old!r} in this run, but is now {new!r}. Pass the same again."
+            )
+    return plan
+
+
+def save(
+    folder: Path, wave: int, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]
+) -> None:
+    """Checkpoint a wave, and only then drop its older checkpoints."""
+    path = _wave(folder, wave) / f"{snapshot.reached:010d}"
+    checkpoints.write(path, snapshot, tables, seconds)
+    for old in [x for x in history(folder, wave) if x <= path][KEPT_CHECKPOINTS:]:
+        shutil.rmtree(old)
+
+
+def history(folder: Path, wave: int) -> list[Path]:
+    """A wave's checkpoints, newest first."""
+    return sorted(_wave(folder, wave).glob("[0-9]" * 10), reverse=True)
+
+
+def last_good(folder: Path, wave: int, part: str = "") -> tuple[Path, dict[str, Any]] | None:
+    """A wave's newest undamaged checkpoint and its index, or None if it has not been saved yet."""
+    paths = history(folder, wave)
+    for path in paths:
+        try:
+            return path, checkpoints.verified_index(path, part)
+        except DamagedError as error:
+            if path == paths[-1]:
+                raise DamagedError(
+                    f"{error} There is no earlier good one. To train its runs again, "
+                    f"delete {_wave(folder, wave)} and resume."
+                ) from error
+            warnings.warn(f"{error} Using the one before it.", stacklevel=2)
+    return None
+
+
+def _wave(folder: Path, wave: int) -> Path:
+    return folder / "waves" / f"{wave:04d}"

@@ -1,0 +1,128 @@
+"""The compiled programs that train a batch of runs on one device."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.experiment.plan import Shape, signature
+from jaxrl.loops import run
+from jaxrl.loops.carry import Carry
+from jaxrl.loops.evaluation import evaluate
+from jaxrl.loops.log import Log
+from jaxrl.loops.run import Setup
+
+# Each was measured to help on its back end. None changes what is computed.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
+        # Cores go to whole runs. Splitting one run's small operations between them costs time.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # updates weights in place
+    },
+}
+
+
+def seed_key(seed: Any) -> jax.Array:
+    """The key that `train` gives a seed's run. Philox is cheaper on CPU than JAX's default."""
+    return jax.random.key(jnp.uint32(seed), impl="philox4x32")
+
+
+class Programs(NamedTuple):
+    """Each takes arguments with a leading axis of runs, and then ones that all runs share."""
+
+    start: Any  # (setups, seeds), ends -> carries, logs
+    advance: Any  # (setups, carries, logs), from step, to step -> carries, logs
+    score: Any  # (setups, carries), max_steps -> scores
+
+    def peak_bytes(self) -> int:
+        """The most memory that one of the programs needs."""
+        sizes = [program.memory_analysis() for program in self if program is not None]
+        return max(
+            size.argument_size_in_bytes
+            + size.output_size_in_bytes
+            + size.temp_size_in_bytes
+            - size.alias_size_in_bytes
+            for size in sizes
+        )
+
+
+def layout(setup: Setup, shape: Shape) -> tuple[Carry, Log]:
+    """The shapes of one run's carry and log, found without compiling."""
+    return _layout(signature(setup), shape)
+
+
+def compiled(setup: Setup, shape: Shape, width: int, device: Any) -> Programs:
+    """Programs for `width` runs. A repeated request neither traces nor compiles again."""
+    return _compiled(signature(setup), shape, width, device)
+
+
+@functools.partial(jax.jit, inline=True)  # so that `layout` and `compiled` share one trace
+def _start(setup: Setup, seed: jax.Array, ends: jax.Array) -> tuple[Carry, Log]:
+    return run.begin_log(setup, run.init(setup, seed_key(seed)), ends)
+
+
+def _advance(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
+    return run.advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
+
+
+def _score(shape: Shape, setup: Setup, carry: Carry, max_steps: Any) -> dict[str, jax.Array]:
+    key = run.stream(carry.key, run.EVALUATION, carry.step)
+    episodes, greedy = shape.eval_episodes, shape.greedy
+    return evaluate(key, setup, carry.state, carry.step, episodes, max_steps, greedy)
+
+
+def _abstract(setup_signature: Any) -> Setup:
+    structure, leaves = setup_signature
+    return jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+
+
+_SEED, _STEP = jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((), np.int32)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(setup_signature: Any, shape: Shape) -> tuple[Carry, Log]:
+    ends = jax.ShapeDtypeStruct((shape.points,), np.int32)
+    return _start.eval_shape(_abstract(setup_signature), _SEED, ends)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Programs:
+    setup, (carry, log) = _abstract(setup_signature), _layout(setup_signature, shape)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+
+    def placed(tree: Any, *axes: int) -> Any:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype, sharding=sharding), tree
+        )
+
+    def submit(function: Any, each: tuple[Any, ...], *shared: Any, donate: Any = ()) -> Any:
+        mapped = jax.jit(_over_runs(function, len(each), width), donate_argnums=donate)
+        lowered = mapped.lower(*placed(each, width), *placed(shared))
+        return pool.submit(lowered.compile, COMPILER_OPTIONS.get(device.platform))
+
+    with ThreadPoolExecutor() as pool:  # compiling releases the GIL, so the three overlap
+        advance = submit(_advance, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
+        start = submit(_start, (setup, _SEED), log.ends)
+        scoring = functools.partial(_score, shape)
+        score = submit(scoring, (setup, carry), _STEP) if shape.eval_episodes else None
+    return Programs(start.result(), advance.result(), score and score.result())
+
+
+def _over_runs(function: Callable[..., Any], mapped: int, width: int) -> Callable[..., Any]:
+    """Map the first arguments over their leading axis. A single run needs no `vmap`."""
+
+    def runs(*arguments: Any) -> Any:
+        each, shared = arguments[:mapped], arguments[mapped:]
+        if width > 1:
+            return jax.vmap(lambda one: function(*one, *shared))(each)
+        only = jax.tree.map(lambda x: x.reshape(x.shape[1:]), each)
+        return jax.tree.map(lambda x: x[None], function(*only, *shared))
+
+    return runs

@@ -1,0 +1,124 @@
+"""Results in words and tables: one experiment's summary, and a comparison of several."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from jaxrl.errors import InputError
+from jaxrl.experiment import stats
+
+if TYPE_CHECKING:
+    from jaxrl.experiment.result import Result
+
+
+class Entry(NamedTuple):
+    """The runs of one setting of one experiment."""
+
+    label: str
+    result: "Result"
+    rows: pd.DataFrame
+
+
+def entries(results: Mapping[str, "Result"]) -> list[Entry]:
+    """Every setting of every experiment, labelled with both."""
+    if not isinstance(results, Mapping) or not results:
+        raise InputError("Give results with their labels, as in {'double': a, 'max': b}.")
+    return [
+        Entry(
+            ", ".join(filter(None, [name, *(f"{k}={text(x)}" for k, x in label.items())])),
+            result,
+            rows,
+        )
+        for name, result in results.items()
+        for label, rows in result.settings()
+    ]
+
+
+def pooled_scores(everything: list[Entry]) -> list[np.ndarray]:
+    """Each entry's scores. A diverged run gets the worst of all that are being compared."""
+    for entry in everything:
+        if entry.result.experiment["env"] != everything[0].result.experiment["env"]:
+            titles = f"{everything[0].result.title} and {entry.result.title}"
+            raise InputError(f"Scores from different environments do not compare: {titles}.")
+    scores = [entry.result.scores()[entry.rows.index] for entry in everything]
+    worst = pd.concat(scores).min()
+    return [
+        x.mask(e.rows["diverged"], worst).to_numpy()
+        for x, e in zip(scores, everything, strict=True)
+    ]
+
+
+def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> pd.DataFrame:
+    """A row for each setting of each result, with 95% intervals.
+
+    The columns hold the interquartile mean, and the probability that a run beats a run of the first
+    row. With a `threshold`, they add how many runs' training return reached it, and the median
+    steps to do so over all runs, which is infinite unless most did.
+    """
+    everything = entries(results)
+    scores, rows = pooled_scores(everything), []
+    for entry, own in zip(everything, scores, strict=True):
+        row = {
+            "label": entry.label,
+            "runs": len(own),
+            "diverged": int(entry.rows["diverged"].sum()),
+        }
+        row |= zip(("iqm", "low", "high"), stats.iqm(own), strict=True)
+        if rows:
+            better = stats.probability_of_improvement(own, scores[0])
+            row |= zip(("p_better", "p_low", "p_high"), better, strict=True)
+        if threshold is not None:
+            steps = entry.result.steps_to(threshold)[entry.rows.index]
+            row |= {"reached": int(np.isfinite(steps).sum()), "median_steps": steps.median()}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def summary(result: "Result", source: str, backend: str) -> str:
+    """The text of `Result.summary`."""
+    experiment, runs = result.experiment, result.runs
+    count = f"{len(runs):,} runs" if len(runs) > 1 else "1 run"
+    lines = [f"{result.title}, from {source}: {count} of {result.steps:,} steps"]
+    if result.unfinished:
+        return (
+            f"{lines[0]}\n{result.unfinished} runs are unfinished. Resume the folder to score them."
+        )
+
+    how = "last training return (evaluation is off)"
+    if experiment["eval_episodes"]:
+        actions = "greedy" if experiment["greedy"] else "sampled"
+        how = f"return on {experiment['eval_episodes']} episodes, {actions} actions"
+    table = result.table()
+    if len(table) == 1:
+        estimate = stats.Estimate(*table[["iqm", "low", "high"]].iloc[0])
+        method = " (interquartile mean, 95% interval)" if len(runs) > 1 else ""
+        lines.append(f"{how}: {estimate}{method}")
+    else:
+        lines += [f"{how} (interquartile mean, 95% interval):", format_table(table)]
+
+    if diverged := runs["diverged"].sum():
+        fate = "so there is no score" if runs["diverged"].all() else "and count as the worst score"
+        lines.append(f"{diverged} of {len(runs)} runs diverged, {fate}")
+    if "eval_capped" in runs and (capped := int(runs["eval_capped"].sum())):
+        cap = experiment["eval_max_steps"]
+        lines.append(f"{capped:,} evaluation episodes were cut short by eval_max_steps ({cap:,})")
+    decay = experiment["config"].get("decay_steps")
+    if isinstance(decay, int) and decay < experiment["steps"] and "decay_steps" not in result.swept:
+        lines.append(f"learning stopped at step {decay:,}, where decay_steps took its rate to 0")
+    lines.append(
+        f"compile time {result.compile_seconds:.1f} s, run time {result.run_seconds:.1f} s, "
+        f"{result.steps_per_second:,.0f} steps per second on {backend}"
+    )
+    return "\n".join(lines)
+
+
+def format_table(table: pd.DataFrame) -> str:
+    """A table for a terminal."""
+    return table.to_string(index=False, float_format="{:.5g}".format, na_rep="-")
+
+
+def text(value: Any) -> str:
+    """A swept value, short enough for a label."""
+    return f"{value:g}" if isinstance(value, float) else str(value)

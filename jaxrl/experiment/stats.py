@@ -1,0 +1,78 @@
+"""Statistics over runs, as Agarwal et al. (2021) recommend. Intervals are 95% percentile bootstraps.
+
+Scores must be finite. `Result.scores` gives diverged runs a finite one, so that none is dropped.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy  # its submodules load on first use
+from numpy.typing import ArrayLike
+
+from jaxrl.errors import InputError
+
+RESAMPLES = 2_000
+
+
+class Estimate(NamedTuple):
+    """A statistic and its interval, which is NaN for a single run."""
+
+    value: Any
+    low: Any
+    high: Any
+
+    def __str__(self) -> str:
+        interval = "" if np.isnan(self.low) else f" [{self.low:.4g}, {self.high:.4g}]"
+        return f"{self.value:.4g}{interval}"
+
+
+def iqm(scores: ArrayLike, resamples: int = RESAMPLES) -> Estimate:
+    """The mean of the middle half of the runs, which lie along the last axis."""
+    return _bootstrap(lambda x, axis: scipy.stats.trim_mean(x, 0.25, axis), resamples, scores)
+
+
+def iqm_or_nan(scores: ArrayLike) -> Estimate:
+    """`iqm`, or NaN where a run has no score at all, as when every run diverged."""
+    return iqm(scores) if np.isfinite(scores).all() else Estimate(np.nan, np.nan, np.nan)
+
+
+def probability_of_improvement(scores: ArrayLike, baseline: ArrayLike) -> Estimate:
+    """The chance that a run from `scores` beats one from `baseline`. Ties count half."""
+
+    def wins(x: np.ndarray, y: np.ndarray, axis: int) -> np.ndarray:
+        n, m = x.shape[axis], y.shape[axis]
+        ranks = scipy.stats.rankdata(np.concatenate([x, y], axis), axis=axis)
+        return (ranks[..., :n].sum(axis) - n * (n + 1) / 2) / (n * m)
+
+    return _bootstrap(wins, RESAMPLES, scores, baseline)
+
+
+def performance_profile(scores: ArrayLike, thresholds: ArrayLike) -> Estimate:
+    """For each threshold, the share of runs that score above it."""
+    above = _finite(scores) > np.asarray(thresholds)[:, None]
+    return _bootstrap(np.mean, RESAMPLES, above)
+
+
+def _finite(scores: ArrayLike) -> np.ndarray:
+    values = np.asarray(scores, float)
+    if not values.size or not values.ndim or not np.isfinite(values).all():
+        raise InputError("Statistics need a list of finite scores, as result.scores() gives.")
+    return values
+
+
+def _bootstrap(statistic: Callable[..., Any], resamples: int, *samples: ArrayLike) -> Estimate:
+    arrays = [_finite(sample) for sample in samples]
+    value = statistic(*arrays, axis=-1)
+    if min(array.shape[-1] for array in arrays) < 2:
+        return Estimate(value, value * np.nan, value * np.nan)
+    interval = scipy.stats.bootstrap(
+        arrays,
+        statistic,
+        n_resamples=resamples,
+        batch=max(1, 2**22 // sum(array.size for array in arrays)),
+        axis=-1,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).confidence_interval
+    return Estimate(value, interval.low, interval.high)

@@ -1,0 +1,1 @@
+"""The fused training loops and evaluation, for any algorithm."""

@@ -1,0 +1,61 @@
+"""Scoring a policy on fresh episodes, on the device."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.envs.task import Envs
+from jaxrl.loops.carry import anywhere
+from jaxrl.loops.run import Setup
+
+
+class _Play(NamedTuple):
+    time: jax.Array
+    envs: Envs
+    running: jax.Array
+    returns: jax.Array
+    discounted: jax.Array
+
+
+def evaluate(
+    key: jax.Array, setup: Setup, state: Any, step: Any, episodes: int, max_steps: Any, greedy: bool
+) -> dict[str, jax.Array]:
+    """Play exactly `episodes` episodes, each to its end or to `max_steps`.
+
+    Returns:
+        `eval_return`, the mean return in the environment's own rewards. `eval_capped`, how many
+        episodes `max_steps` cut short. `eval_discounted`, the mean discounted return in the rewards
+        that the agent learns from, and `eval_predicted`, its own estimate of that, if it has one.
+    """
+    algorithm, task, config = setup.algorithm, setup.task, setup.config
+    reset_key, play_key = jax.random.split(key)
+    start = task.reset(reset_key, episodes)
+
+    def counting(play: _Play) -> jax.Array:
+        return play.running & (play.time < max_steps)
+
+    def play_step(play: _Play) -> _Play:
+        act_key, env_key = jax.random.split(jax.random.fold_in(play_key, play.time))
+        action, _ = algorithm.act(act_key, state, play.envs.obs, config, step=step, greedy=greedy)
+        envs, transition, so_far = task.step(env_key, play.envs, action)
+        counts, reward = counting(play), config.gamma**play.time * transition.reward
+        return _Play(
+            time=play.time + 1,
+            envs=envs,
+            running=play.running & ~(counts & so_far.ended),
+            returns=jnp.where(counts, so_far.returns, play.returns),
+            discounted=play.discounted + jnp.where(counts, reward, 0),
+        )
+
+    zeros = jnp.zeros(episodes)
+    first = _Play(jnp.int32(0), start, jnp.ones(episodes, bool), zeros, zeros)
+    last = jax.lax.while_loop(lambda play: anywhere(counting(play)), play_step, first)
+    scores = {
+        "eval_return": last.returns.mean(),
+        "eval_capped": last.running.sum(dtype=jnp.float32),
+        "eval_discounted": last.discounted.mean(),
+    }
+    if algorithm.value is not None:
+        scores["eval_predicted"] = algorithm.value(state, start.obs, config).mean()
+    return scores

@@ -1,0 +1,77 @@
+"""Tuned settings for known environments, and defaults for each kind of environment.
+
+Each algorithm has a TOML file here. An environment takes the first table whose name matches its
+own, as a shell pattern, or else the first that names its kind.
+"""
+
+import dataclasses
+import fnmatch
+import tomllib
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrl.algorithms import registry
+from jaxrl.blocks import notation
+from jaxrl.blocks.configs import Config
+from jaxrl.blocks.settings import MAX_COUNT, checked_number
+from jaxrl.blocks.spaces import Box
+from jaxrl.envs.task import Env, Task, make_task
+from jaxrl.errors import InputError
+
+DEFAULT_STEPS = 100_000
+
+
+class Preset(NamedTuple):
+    """`source` says, in words, which table the settings came from."""
+
+    config: Any
+    steps: int
+    greedy: bool | None
+    source: str
+
+
+def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -> Preset:
+    """The shipped settings of an algorithm for an environment, with any `changes` to its config.
+
+    For more `steps` than the preset's own, its schedules stretch to match, so that learning does
+    not stop early. Fewer steps give the start of the preset's run.
+    """
+    found, task = registry.find(algorithm), make_task(env)
+    source, table = _table(found.name, task)
+    own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
+    steps = own_steps if steps is None else checked_number("steps", steps, int, low=1)
+    values = notation.read(table)
+    for field in dataclasses.fields(found.Config):
+        duration = values.get(field.name, field.default)
+        if field.metadata.get("duration") and duration is not None and steps > own_steps:
+            values[field.name] = min(duration * steps // own_steps, MAX_COUNT)
+    return Preset(found.Config(**{**values, **changes}), steps, greedy, source)
+
+
+def resolve(config: Config | str, env: Env, steps: int | None) -> Preset:
+    """What to train with, given an algorithm's name or a config, and perhaps `steps`."""
+    if isinstance(config, str):
+        return preset(config, env, steps)
+    name = registry.find(config).name
+    if steps is None:
+        raise InputError(f"Give steps with a config of your own, or use the preset: {name!r}.")
+    return Preset(config, steps, None, "your config")
+
+
+def _table(algorithm: str, task: Task) -> tuple[str, dict[str, Any]]:
+    file = resources.files(__name__) / f"{algorithm}.toml"
+    tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+    for pattern, table in tables.items():
+        if fnmatch.fnmatchcase(task.name, pattern):
+            return f"the preset for {pattern}", table
+    is_kind = {
+        "image observations": any(len(x.shape) == 3 for x in jax.tree.leaves(task.spec.obs)),
+        "continuous actions": isinstance(task.spec.action, Box),
+        "discrete actions": not isinstance(task.spec.action, Box),
+    }
+    for kind, table in tables.items():
+        if is_kind.get(kind):
+            return f"the defaults for {kind}", table
+    return "the algorithm's defaults", {}
