@@ -2,6 +2,17 @@
 
 import lazy_loader
 
-BUILT_IN = ("dqn",)
+BUILT_IN = (
+    "dqn",
+    "reinforce",
+    "q_actor_critic",
+    "a2c",
+    "cem",
+    "prediction",
+    "sarsa",
+    "q_learning",
+    "dyna_q",
+    "dyna",
+)
 
 __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=BUILT_IN)

@@ -16,7 +16,7 @@ from jaxrl.blocks.configs import ReplayConfig
 from jaxrl.blocks.dense import Dense
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.networks import flatten
-from jaxrl.blocks.optimizers import OptimizerConfig
+from jaxrl.blocks.optimizers import Learner, OptimizerConfig
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
@@ -74,7 +74,9 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     inputs = config.inputs(spec, zeros(spec.obs, 1))
     params = tuple(_network(spec, config).init(k, inputs) for k in jax.random.split(key, count))
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
-    return State(params, target_params, optimizers.init(params, config), jnp.int32(0), spec)
+    return State(
+        params, target_params, optimizers.learner(params, config).opt_state, jnp.int32(0), spec
+    )
 
 
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
@@ -125,7 +127,7 @@ def loss(
     error = targets - q
     penalty = optax.huber_loss(error) if config.loss == "huber" else error**2
     share = _shares(batch, len(params), config)
-    total = jnp.mean((share * penalty).sum(0) * (1 if batch.weight is None else batch.weight))
+    total = jnp.mean((share * penalty).sum(0) * batch.weights)
     return total, Metrics(total, q.mean(), (share * error).sum(0))
 
 
@@ -142,7 +144,7 @@ def update(
 def apply_gradients(state: State, grads: PyTree, config: Config) -> State:
     """The second half of `update`, for use with a loss of your own."""
     step, updates = config.step_at(state.updates), state.updates + 1
-    params, opt_state = optimizers.descend(state.params, state.opt_state, grads, config, step)
+    params, opt_state = optimizers.step(Learner(state.params, state.opt_state), grads, config, step)
     tau = jnp.where(updates % config.target_period == 0, config.tau, 0.0)
     target_params = optimizers.track(state.target_params, params, tau)
     return State(params, target_params, opt_state, updates, state.spec)

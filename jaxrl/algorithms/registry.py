@@ -16,6 +16,7 @@ class Algorithm:
 
     Attributes:
         value: Optional. The predicted return, which evaluation reports beside the real one.
+        act_in_episode: Optional, where each episode of a batch has its own policy, as in `cem`.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Algorithm:
     act: Callable[..., Any]
     update: Callable[..., Any]
     value: Callable[..., Any] | None = None
+    act_in_episode: Callable[..., Any] | None = None
 
 
 _registered: dict[str, Algorithm] = {}

@@ -1,6 +1,6 @@
 """The bases of algorithms' configs. The base that a config extends chooses its training loop."""
 
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import flax.linen as nn
 
@@ -22,9 +22,8 @@ class Config(Settings):
     )
     rescale_obs: bool = setting(False, doc="Map bounded observations to [-1, 1] for the network.")
 
-    @property
-    def runs_per_core(self) -> int:
-        """How many runs to `vmap` on one CPU core. Networks are fastest one at a time."""
+    def runs_per_core(self, spec: Spec) -> int:
+        """How many runs `train` vmaps on one CPU core. Networks are fastest one at a time."""
         return 1
 
     def torso(self, spec: Spec) -> nn.Module:
@@ -66,3 +65,47 @@ class ReplayConfig(Config):
     def step_at(self, updates: Any) -> Any:
         """The environment step that a run has reached after so many updates."""
         return self.learning_starts + updates / self.replay_ratio
+
+    @property
+    def updates_per_call(self) -> int:
+        """Gradient updates in one call of `update`."""
+        return 1
+
+
+class RolloutConfig(Config):
+    """For algorithms that learn from `[time, env, ...]` rollouts of their current policy."""
+
+    rollout_length: int = setting(
+        16, doc="Steps of each environment in a rollout.", low=1, static=True
+    )
+    noise_period: int | None = setting(
+        None, doc="Hold exploration noise for this many steps, to correlate it in time.", low=1
+    )
+
+    @property
+    def needs_next_action(self) -> bool:
+        """Whether the loop must choose each action a step early, to fill in `next_action`."""
+        return False
+
+    @property
+    def updates_per_iteration(self) -> int:
+        """At most how many updates a rollout brings."""
+        return 1
+
+
+class OnlineConfig(RolloutConfig):
+    """By default, learning after every step of a single environment."""
+
+    num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
+    rollout_length: int = setting(1, doc="Steps of each between updates.", low=1, static=True)
+
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.num_envs * self.rollout_length
+
+
+class EpisodeConfig(Config):
+    """For algorithms that learn from `batch_episodes` whole episodes, `[time, episode, ...]`."""
+
+    if TYPE_CHECKING:  # a setting or a property of each subclass
+        batch_episodes: int = 1

@@ -25,10 +25,18 @@ class EpsilonConfig(Settings):
 
 
 def epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: Any) -> jax.Array:
-    """With chance `epsilon` any action, or else a best one. Ties break at random."""
+    """With chance `epsilon` any action, or else a best one. Ties break at random.
+
+    An action whose value is minus infinity is never taken.
+    """
     noise = jax.random.uniform(key, (*q.shape[:-1], 1 + q.shape[-1]))
-    eligible = (noise[..., :1] < epsilon) | (q == q.max(-1, keepdims=True))
+    eligible = ((noise[..., :1] < epsilon) & (q > -jnp.inf)) | (q == q.max(-1, keepdims=True))
     return jnp.where(eligible, noise[..., 1:], -1).argmax(-1)
+
+
+def epsilon_greedy_value(q: jax.Array, epsilon: Any) -> jax.Array:
+    """The mean of `q` over the actions that `epsilon_greedy` takes."""
+    return (1 - epsilon) * q.max(-1) + epsilon * q.mean(-1, where=q > -jnp.inf)
 
 
 def value_of(q: jax.Array, action: jax.Array) -> jax.Array:

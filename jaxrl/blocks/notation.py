@@ -9,10 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.blocks.features import Aggregation, Fourier, Table, TileCoding
 from jaxrl.blocks.networks import MLP, ConvNet
 from jaxrl.errors import InputError, unknown
 
-NETWORKS: dict[str, Any] = {kind.__name__: kind for kind in (MLP, ConvNet)}
+NETWORKS: dict[str, Any] = {
+    kind.__name__: kind for kind in (MLP, ConvNet, Table, Aggregation, TileCoding, Fourier)
+}
 CUSTOM = "custom:"  # starts the name of an object that only Python code can supply
 WORDS = {"none": None, "true": True, "false": False}
 MAX_TEXT = 1_000  # characters in one typed value
@@ -44,7 +47,7 @@ def read(values: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{name} is a Python object ({value}), which a file cannot hold.")
         if value == "none":
             return None
-        return _read_network(value) if name == "network" else value
+        return _read_network(value) if name.endswith("network") else value
 
     return {name: convert(name, value) for name, value in values.items()}
 
@@ -61,9 +64,13 @@ def write(value: Any) -> Any:
         return {name: write(item) for name, item in value.items()}
     if type(value) in (list, tuple):
         return [write(item) for item in value]
-    if type(value) in NETWORKS.values():
+    if type(value) in NETWORKS.values() and not getattr(value, "index", None):
         fields = [f for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
-        arguments = (f"{f.name}={getattr(value, f.name)!r}" for f in fields)
+        arguments = (
+            f"{f.name}={getattr(value, f.name)!r}"
+            for f in fields
+            if getattr(value, f.name) is not None
+        )
         return f"{type(value).__name__}({', '.join(arguments)})".replace("'", '"')
     return CUSTOM + getattr(value, "__name__", type(value).__name__)
 

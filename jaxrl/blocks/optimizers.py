@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,27 +44,35 @@ class OptimizerConfig(Settings):
     def validate(self) -> None:
         super().validate()
         if isinstance(self.optimizer, optax.GradientTransformation):
-            default = type(self).learning_rate
-            if not is_traced(self.learning_rate) and not np.allclose(self.learning_rate, default):
+            rate = self.learning_rate
+            if not is_traced(rate) and np.any(rate != type(self).learning_rate):
                 raise InputError(
                     "learning_rate would be ignored, because optimizer has its own. Pass a "
                     "function of the learning rate instead, such as optimizer=optax.sgd."
                 )
-        elif not isinstance(self.optimizer, str) and not callable(self.optimizer):
+        elif not isinstance(self.optimizer, str | None) and not callable(self.optimizer):
             raise InputError(
                 f"optimizer must be a name or come from optax, not {self.optimizer!r}."
             )
 
 
-def init(params: PyTree, config: OptimizerConfig) -> optax.OptState:
-    """The optimizer's first state."""
-    return _transformation(config).init(params)
+class Learner(NamedTuple):
+    """Weights and their optimizer's state."""
+
+    params: PyTree
+    opt_state: optax.OptState
 
 
-def descend(
-    params: PyTree, opt_state: optax.OptState, grads: PyTree, config: OptimizerConfig, step: Any
-) -> tuple[PyTree, optax.OptState]:
-    """One step against `grads`, taken at environment step `step` of the decay."""
+def learner(params: PyTree, config: OptimizerConfig) -> Learner:
+    """Weights that are ready to be trained."""
+    return Learner(params, _transformation(config).init(params))
+
+
+def step(
+    learner: Learner, grads: PyTree, config: OptimizerConfig, env_step: Any, rate_scale: Any = 1.0
+) -> Learner:
+    """One step against `grads`, at `rate_scale` times the rate that the decay has reached."""
+    params, opt_state = learner
     if config.max_grad_norm is not None:
         squared_norm = optax.tree.norm(grads, squared=True)
         # Clamping before the root keeps the derivative finite where gradients vanish.
@@ -72,8 +80,8 @@ def descend(
         grads = optax.tree.scale(scale, grads)
     updates, opt_state = _transformation(config).update(grads, opt_state, params)
     if config.decay_steps is not None:
-        updates = optax.tree.scale(schedules.linear(1.0, 0.0, config.decay_steps, step), updates)
-    return optax.apply_updates(params, updates), opt_state
+        rate_scale *= schedules.linear(1.0, 0.0, config.decay_steps, env_step)
+    return Learner(optax.tree.add_scale(params, rate_scale, updates), opt_state)
 
 
 def track(target: PyTree, online: PyTree, tau: Any) -> PyTree:
@@ -84,5 +92,6 @@ def track(target: PyTree, online: PyTree, tau: Any) -> PyTree:
 def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
     if isinstance(config.optimizer, optax.GradientTransformation):
         return config.optimizer
-    build = OPTIMIZERS[config.optimizer] if isinstance(config.optimizer, str) else config.optimizer
-    return build(config.learning_rate)
+    # The classic value methods leave both unset, since their defaults depend on the network.
+    build, rate = config.optimizer or "adam", config.learning_rate
+    return (OPTIMIZERS[build] if isinstance(build, str) else build)(1e-3 if rate is None else rate)

@@ -14,8 +14,8 @@ from flax import struct
 
 from jaxrl.blocks import returns
 from jaxrl.blocks.settings import checked_number, is_traced
-from jaxrl.blocks.spaces import PyTree, Space, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.blocks.spaces import PyTree, Space, Spec
+from jaxrl.blocks.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
 
 
@@ -43,8 +43,7 @@ def init(spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None) ->
     """
     num_envs = checked_number("num_envs", num_envs, int, low=1)
     rows = math.ceil(checked_number("capacity", capacity, int, low=1) / num_envs)
-    obs, flag = zeros(spec.obs, 1), jnp.zeros(1, bool)
-    example = Transition(obs, zeros(spec.action, 1), jnp.zeros(1), obs, flag, flag, extras=extras)
+    example = blank(spec, 1).replace(extras=extras)
     data = jax.tree.map(
         lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), _packed(example, spec)
     )
@@ -58,8 +57,8 @@ def add(ring: Ring, step: Transition) -> Ring:
             f"This ring takes {ring.num_envs} transitions at a time, not {len(step.reward)}. "
             "Set num_envs in replay.init, or use replay.extend for many steps."
         )
-    if step.steps is not None or step.weight is not None:
-        raise InputError("A ring stores single, unweighted steps: leave out steps and weight.")
+    if any(x is not None for x in (step.steps, step.weight, step.next_action)):
+        raise InputError("A ring stores plain steps: leave out steps, weight and next_action.")
     if jax.tree.structure(step.extras) != jax.tree.structure(ring.data.extras):
         raise InputError("extras must match the example that was given to replay.init.")
 

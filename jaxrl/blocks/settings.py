@@ -1,7 +1,9 @@
 """Immutable, validated settings that are pytrees: the base of every `Config`."""
 
+import copy
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import typing
@@ -42,6 +44,7 @@ class Settings:
     __dataclass_fields__: typing.ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
+        _follow_overrides(cls)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         _register_pytree(cls)
 
@@ -102,6 +105,18 @@ def checked_number(
     return kind(value)
 
 
+def _follow_overrides(cls: type[Settings]) -> None:
+    """Dataclasses take a field from the first base that has it, even if a later one overrides it."""
+    bases = [base for base in cls.__mro__[:0:-1] if "__dataclass_fields__" in vars(base)]
+    taken = {name: x for base in bases for name, x in vars(base)["__dataclass_fields__"].items()}
+    owners = {name: base for base in bases for name in inspect.get_annotations(base)}
+    for name, owner in owners.items():
+        field, own = vars(owner)["__dataclass_fields__"][name], inspect.get_annotations(cls)
+        if field is not taken[name] and name not in own:
+            cls.__annotations__ = {**own, name: field.type}
+            setattr(cls, name, copy.copy(field))
+
+
 def _is_leaf(field: dataclasses.Field[Any], types: tuple[Any, ...]) -> bool:
     return (int in types or float in types) and not field.metadata.get("static")
 
@@ -124,11 +139,18 @@ def _checked(field: dataclasses.Field[Any], types: tuple[Any, ...], value: Any) 
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return bool(value)
+    if typing.get_origin(types[0]) is tuple:
+        if isinstance(value, str) or not np.iterable(value):
+            raise InputError(f"{name} must be a list of numbers, not {value!r}.")
+        return tuple(checked_number(name, x, typing.get_args(types[0])[0]) for x in value)
     if typing.get_origin(types[0]) is Literal and (isinstance(value, str) or len(types) == 1):
         if value not in typing.get_args(types[0]):
             raise unknown(name, value, typing.get_args(types[0]))
     elif all(type(kind) is type for kind in types) and not isinstance(value, types):
-        raise InputError(f"{name} must be a {types[0].__name__}, not {value!r}.")
+        wanted = " or ".join(kind.__name__ for kind in types if kind is not type(None))
+        raise InputError(
+            f"{name} must be a {wanted.replace('Module', 'flax network')}, not {value!r}."
+        )
     return value
 
 

@@ -1,7 +1,7 @@
 """What an agent sees and does. Spaces are hashable, so states can hold them statically."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -25,6 +25,10 @@ class Discrete:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", checked_number("Discrete's n", self.n, int, low=1))
+
+    def sample(self, key: jax.Array, count: int) -> jax.Array:
+        """`count` uniform draws."""
+        return jax.random.randint(key, (count,), 0, self.n)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -57,6 +61,28 @@ class Box:
         low, high = self.bounds
         return (low > -1e30) & (high < 1e30) & (low < high)
 
+    @property
+    def radius(self) -> np.ndarray:
+        """Half of each element's range, or 1 where it has none."""
+        return np.where(self.bounded, self.bounds[1] / 2 - self.bounds[0] / 2, 1)
+
+    def to_unit(self, x: Any) -> Any:
+        """Map the bounds to -1 and 1. Elements without bounds stay as they are."""
+        return (x - self._centre) / self.radius
+
+    def from_unit(self, x: Any) -> Any:
+        """The inverse of `to_unit`."""
+        return self._centre + x * self.radius
+
+    def sample(self, key: jax.Array, count: int) -> jax.Array:
+        """`count` uniform draws."""
+        return self.from_unit(jax.random.uniform(key, (count, *self.shape), minval=-1, maxval=1))
+
+    @property
+    def _centre(self) -> np.ndarray:
+        low, high = (np.where(self.bounded, bound, 0) for bound in self.bounds)
+        return low / 2 + high / 2
+
 
 def _hashable_bound(bound: Any, shape: tuple[int, ...]) -> float | tuple[float, ...]:
     try:
@@ -70,11 +96,26 @@ Space = Discrete | Box
 
 
 @dataclasses.dataclass(frozen=True)
+class States:
+    """How observations map to the rows of a table, where their space does not say.
+
+    Attributes:
+        index: From one observation to its row, below `count`.
+        action_counts: For each state, how many of the first actions it offers, if not all.
+    """
+
+    count: int
+    index: Callable[[PyTree], jax.Array]
+    action_counts: tuple[int, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Spec:
     """An agent's interface. `obs` is a space or a pytree of spaces."""
 
     obs: PyTree
     action: Space
+    states: States | None = None
 
     def __post_init__(self) -> None:
         for space in (*jax.tree.leaves(self.obs), self.action):
@@ -90,9 +131,35 @@ class Spec:
         if not isinstance(self.action, Discrete):
             raise InputError(
                 "This algorithm needs discrete actions, but the environment's are continuous. "
-                "Choose an environment with discrete actions, such as CartPole-v1."
+                "Use ppo, sac, td3, a2c, reinforce or cem, or an environment such as CartPole-v1."
             )
         return self.action.n
+
+    @property
+    def bounded_actions(self) -> Box:
+        """The space of continuous actions, each between finite bounds."""
+        if not isinstance(self.action, Box) or not self.action.bounded.all():
+            raise InputError(
+                "This algorithm needs continuous actions with finite bounds. Use ppo, which takes "
+                "any actions, or dqn for discrete ones; or an environment such as Pendulum-v1."
+            )
+        return self.action
+
+    def indexed(self, count: int) -> "Spec":
+        """The same task, with its `count` states observed as their rows."""
+        counts = self.states.action_counts if self.states else None
+        return Spec(Discrete(count), self.action, States(count, jnp.asarray, counts))
+
+    def offered_actions(self) -> jax.Array:
+        """For an `indexed` spec, whether each state offers each action."""
+        assert self.states is not None
+        counts = self.states.action_counts or (self.num_actions,) * self.states.count
+        return jnp.arange(self.num_actions) < jnp.array(counts)[:, None]
+
+
+def clip_actions(space: Space, action: jax.Array) -> jax.Array:
+    """Actions as the environment receives them."""
+    return jnp.clip(action, *space.bounds) if isinstance(space, Box) else action
 
 
 def zeros(spaces: PyTree, *batch: int) -> PyTree:
@@ -128,9 +195,7 @@ def encode(spaces: PyTree, obs: PyTree, rescale: bool = False) -> PyTree:
             return jax.nn.one_hot(x, space.n)
         x = jnp.asarray(x, jnp.float32)
         if rescale:
-            low, high = np.where(space.bounded, space.bounds[0], -1), space.bounds[1]
-            high = np.where(space.bounded, high, 1)
-            return (x - (low + high) / 2) * (2 / (high - low))
+            return space.to_unit(x)
         return x / 255 if space.dtype == np.uint8 and len(space.shape) >= 2 else x
 
     return jax.tree.map(encode_leaf, spaces, obs)

@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import Discrete, PyTree, Spec, batch_shape
+from jaxrl.blocks.spaces import Discrete, PyTree, Spec, batch_shape, zeros
 from jaxrl.errors import InputError
 
 
@@ -22,6 +22,8 @@ class Transition(struct.PyTreeNode):
         steps: The k of `gamma**k`, where `reward` sums k steps. By default 1.
         weight: Each sample's weight in the loss. By default 1.
         extras: What `act` returned beside the action.
+        next_action: The action then taken, for SARSA. It is ignored where the episode ended.
+        mask: In a batch of whole episodes, which steps are real and not padding.
     """
 
     obs: PyTree
@@ -33,6 +35,13 @@ class Transition(struct.PyTreeNode):
     steps: Any = None
     weight: Any = None
     extras: PyTree = None
+    next_action: Any = None
+    mask: Any = None
+
+    @property
+    def weights(self) -> Any:
+        """`weight`, with its default."""
+        return 1.0 if self.weight is None else self.weight
 
     @property
     def done(self) -> jax.Array:
@@ -53,10 +62,18 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
         "next_obs": batch_shape("batch.next_obs", spec.obs, batch.next_obs, axes),
         "action": batch_shape("batch.action", spec.action, batch.action, axes),
     }
-    for name in ("reward", "terminated", "truncated", "steps", "weight"):
-        value = getattr(batch, name)
-        if value is not None and (np.ndim(value) or name not in ("steps", "weight")):
-            found[name] = np.shape(value)
+    if batch.next_action is not None:
+        found["next_action"] = batch_shape(
+            "batch.next_action", spec.action, batch.next_action, axes
+        )
+    found |= {
+        name: np.shape(getattr(batch, name)) for name in ("reward", "terminated", "truncated")
+    }
+    for name in ("steps", "weight", "mask"):
+        if getattr(batch, name) is not None:
+            found[name] = np.shape(getattr(batch, name))
+    if batch.mask is not None and "episode" not in axes:
+        raise InputError("batch.mask is for whole episodes. Use batch.weight to leave samples out.")
     for name, shape in found.items():
         if shape != leading:
             raise InputError(
@@ -68,6 +85,39 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
     if isinstance(spec.action, Discrete):
         _check_actions(batch.action, spec.action.n)
     return leading
+
+
+def check_episodes(batch: Transition, spec: Spec) -> Transition:
+    """A checked `[time, episode]` batch, with zeros for whatever its padding held."""
+    check_batch(batch, spec, "time", "episode")
+    if batch.mask is None or batch.weight is not None or batch.steps is not None:
+        raise InputError(
+            "A batch of episodes needs a mask that is true on their real steps, and no weight or steps."
+        )
+    mask = jnp.asarray(batch.mask, bool)
+
+    def cleared(x: jax.Array) -> jax.Array:
+        return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, jnp.zeros_like(x))
+
+    return jax.tree.map(cleared, batch.replace(mask=mask))
+
+
+def next_actions(batch: Transition) -> jax.Array:
+    """`batch.next_action`, for algorithms that cannot do without."""
+    if batch.next_action is None:
+        raise InputError("This algorithm needs batch.next_action, the action taken at next_obs.")
+    return batch.next_action
+
+
+def merge_axes(rollout: PyTree) -> PyTree:
+    """`[time, env, ...]` as `[time * env, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), rollout)
+
+
+def blank(spec: Spec, *shape: int) -> Transition:
+    """Transitions of zeros."""
+    obs, action, flag = zeros(spec.obs, *shape), zeros(spec.action, *shape), jnp.zeros(shape, bool)
+    return Transition(obs, action, jnp.zeros(shape), obs, flag, flag)
 
 
 def _check_actions(action: Any, count: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from gymnax.environments.classic_control import cartpole
 
 from jaxrl.blocks.settings import MAX_COUNT, checked_number, is_traced
+from jaxrl.envs import textbook
 from jaxrl.envs.wrappers import StickyActions
 from jaxrl.errors import InputError, unknown
 
@@ -22,6 +23,10 @@ class EnvPair(tuple[Any, Any]):
     """`(env, params)`. `recipe` is how a config file would ask for it, if one can."""
 
     recipe: dict[str, Any] | None = None
+
+
+for _name, _task in textbook.TASKS.items():
+    gymnax.register(_name, _task)
 
 
 def env_names() -> list[str]:

@@ -10,8 +10,9 @@ from flax import struct
 from gymnax.environments import bsuite, environment, minatar, misc, spaces
 
 from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, zeros
+from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, clip_actions, zeros
 from jaxrl.blocks.transition import Transition
+from jaxrl.envs.finite import known_states
 from jaxrl.envs.make import NO_LIMIT, make_env
 from jaxrl.envs.wrappers import ActionRepeat, Wrapper, layers, own_reward
 from jaxrl.errors import InputError
@@ -71,15 +72,17 @@ class Task(struct.PyTreeNode):
                 limit = np.ceil(limit / layer.repeats)
         return int(np.ceil(limit))
 
-    def reset(self, key: jax.Array, count: int) -> Envs:
-        """Start `count` episodes."""
+    def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
+        """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
         obs, state = jax.vmap(self.env.reset, (0, None))(jax.random.split(key, count), self.params)
+        if hasattr(type(self.env), "fast_forward"):
+            state = jax.vmap(self.env.fast_forward, (0, None))(state, clock)
         return Envs(self._typed(obs), strong(state), jnp.zeros(count), jnp.zeros(count, jnp.int32))
 
     def step(self, key: jax.Array, envs: Envs, action: Any) -> tuple[Envs, Transition, Episodes]:
         """Step every environment, and reset those whose episodes end."""
         space = self.spec.action
-        applied = jnp.clip(action, *space.bounds) if isinstance(space, Box) else action
+        applied = clip_actions(space, action)
         obs, state, reward, terminated, truncated, info = jax.vmap(self.env.step, (0, 0, 0, None))(
             jax.random.split(key, len(action)), envs.state, applied.astype(space.dtype), self.params
         )
@@ -127,7 +130,9 @@ def make_task(env: Env) -> Task:
         declared_obs, action = raw.observation_space(known), _action_space(raw.action_space(known))
     shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
     obs = _observed(raw, action, structure, tuple(shapes))
-    spec = Spec(_observation_space(declared_obs, obs, _is_binary(raw)), action)
+    spec = Spec(
+        _observation_space(declared_obs, obs, _is_binary(raw)), action, known_states(raw, known)
+    )
     _refuse_inherited_limit(Task(known, raw, spec))
     return Task(params, raw, spec)
 
@@ -194,13 +199,14 @@ def _is_binary(env: Any) -> bool:
 def _refuse_inherited_limit(task: Task) -> None:
     """gymnax's base parameters cut every episode after one step, unless a subclass says not to."""
     field = getattr(task.params, "__dataclass_fields__", {}).get("max_steps_in_episode")
-    if field is environment.EnvParams.__dataclass_fields__["max_steps_in_episode"]:
-        if task.time_limit == 1:
-            with jax.ensure_compile_time_eval():
-                key = jax.random.key(0)
-                _, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
-                if not step.terminated[0]:
-                    raise InputError(
-                        f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode "
-                        "after one step. Declare max_steps_in_episode in its EnvParams."
-                    )
+    inherited = environment.EnvParams.__dataclass_fields__["max_steps_in_episode"]
+    if field is not inherited or task.time_limit != 1:
+        return
+    with jax.ensure_compile_time_eval():
+        key = jax.random.key(0)
+        _, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
+        if not step.terminated[0]:
+            raise InputError(
+                f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode after "
+                "one step. Declare max_steps_in_episode in its EnvParams."
+            )

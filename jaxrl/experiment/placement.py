@@ -13,7 +13,7 @@ from jaxrl.errors import InputError
 from jaxrl.experiment import programs
 from jaxrl.experiment.plan import Member, Plan, Shape
 from jaxrl.experiment.programs import Programs
-from jaxrl.loops.run import Setup
+from jaxrl.loops.carry import Setup
 
 GIB = 2**30
 FREE_SHARE = 0.8  # of a device's free memory, leaving room for what the estimate misses
@@ -74,7 +74,7 @@ def place(plan: Plan, group: list[Member]) -> Placement:
     devices = jax.local_devices()[:runs]
     if on_cpu():
         # The width never depends on the number of runs, so neither do a run's bits.
-        width = setup.config.runs_per_core
+        width = setup.config.runs_per_core(setup.task.spec)
         peak = programs.compiled(setup, shape, width, devices[0]).peak_bytes()
         _refuse_unless_fits(plan, setup, shape, peak)
         wanted = min(CPU_WAVE_BYTES // (stored * width * workers()), CPU_WAVE_RUNS_PER_CORE)

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jaxrl import presets
-from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.settings import MAX_COUNT, Settings, checked_number, setting
 from jaxrl.envs.make import change_params, make_env
 from jaxrl.envs.task import Env, make_task
 from jaxrl.errors import InputError
-from jaxrl.loops.run import LOG_POINTS, Setup, checked_steps
+from jaxrl.loops.carry import Setup
+from jaxrl.loops.run import LOG_POINTS, checked_steps, make_setup
 
 Sweep = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
 
@@ -35,6 +35,7 @@ class Options(Settings):
     eval_max_steps: int = setting(100_000, doc="The cap on an evaluation episode.", low=1)
     greedy: bool | None = setting(None, doc="Score greedy actions, or else sampled ones.")
     log_every: int | None = setting(None, doc="Steps between logged points (1% of a run).", low=1)
+    log_episodes: int = setting(0, doc="Also record so many first episodes one by one.", low=0)
     checkpoint_seconds: float = setting(120.0, doc="Seconds between checkpoints.", low=0)
     memory_gib: float | None = setting(
         None, doc="Memory to use on each device; by default, most of what is free.", low=1e-9
@@ -109,10 +110,10 @@ class Plan:
         labels = [{name: value(setup, name) for name in names} for setup in self.setups]
         for name in names:  # two Python objects must not merge because they have one class
             seen: list[Any] = []
-            for label, setting in zip(labels, self.settings, strict=True):
-                if str(label[name]).startswith(notation.CUSTOM) and name in setting:
-                    seen += [] if setting[name] in seen else [setting[name]]
-                    label[name] += f" {seen.index(setting[name]) + 1}"
+            for label, swept in zip(labels, self.settings, strict=True):
+                if str(label[name]).startswith(notation.CUSTOM) and name in swept:
+                    seen += [] if swept[name] in seen else [swept[name]]
+                    label[name] += f" {seen.index(swept[name]) + 1}"
         return labels
 
 
@@ -145,7 +146,7 @@ def make_plan(
         )
     seeds = _seeds(seeds)
     settings = _settings(sweep, MAX_RUNS // len(seeds))
-    base = Setup(make_task(env), chosen.config, registry.find(chosen.config))
+    base = make_setup(make_task(env), chosen.config, checked.log_episodes)
     setups = [_vary(base, setting) for setting in settings]
     for setup in setups:
         checked_steps(setup, checked.steps)
@@ -201,4 +202,4 @@ def _vary(base: Setup, setting: dict[str, Any]) -> Setup:
     task = base.task
     if of_env:  # made again, because spaces can depend on parameters
         task = make_task((task.env, change_params(task.params, of_env)))
-    return base.replace(task=task, config=base.config.replace(**of_config))
+    return make_setup(task, base.config.replace(**of_config), base.log_episodes)

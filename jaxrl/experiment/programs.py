@@ -11,10 +11,9 @@ import numpy as np
 
 from jaxrl.experiment.plan import Shape, signature
 from jaxrl.loops import run
-from jaxrl.loops.carry import Carry
+from jaxrl.loops.carry import EVALUATION, Carry, Setup, stream
 from jaxrl.loops.evaluation import evaluate
 from jaxrl.loops.log import Log
-from jaxrl.loops.run import Setup
 
 # Each was measured to help on its back end. None changes what is computed.
 COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -68,12 +67,8 @@ def _start(setup: Setup, seed: jax.Array, ends: jax.Array) -> tuple[Carry, Log]:
     return run.begin_log(setup, run.init(setup, seed_key(seed)), ends)
 
 
-def _advance(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
-    return run.advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
-
-
 def _score(shape: Shape, setup: Setup, carry: Carry, max_steps: Any) -> dict[str, jax.Array]:
-    key = run.stream(carry.key, run.EVALUATION, carry.step)
+    key = stream(carry.key, EVALUATION, carry.step)
     episodes, greedy = shape.eval_episodes, shape.greedy
     return evaluate(key, setup, carry.state, carry.step, episodes, max_steps, greedy)
 
@@ -108,7 +103,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         return pool.submit(lowered.compile, COMPILER_OPTIONS.get(device.platform))
 
     with ThreadPoolExecutor() as pool:  # compiling releases the GIL, so the three overlap
-        advance = submit(_advance, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
+        advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
         start = submit(_start, (setup, _SEED), log.ends)
         scoring = functools.partial(_score, shape)
         score = submit(scoring, (setup, carry), _STEP) if shape.eval_episodes else None

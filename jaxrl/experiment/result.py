@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from jaxrl.blocks.settings import checked_number
-from jaxrl.blocks.spaces import Box
+from jaxrl.blocks.spaces import clip_actions
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import checkpoints, programs, stats
 from jaxrl.experiment.plan import Plan
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import with_keys
+from jaxrl.loops.carry import Setup
 from jaxrl.loops.evaluation import evaluate
-from jaxrl.loops.run import Setup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,6 +33,8 @@ class Result:
             `final_return`, `diverged`, and the rest of its last evaluation.
         curves: A row for each logged point: `run`, `step`, `episodes`, `updates`, `train_return`,
             `episode_length`, `eval_return`, and the algorithm's metrics.
+        episodes: With `log_episodes`, a row for each of a run's first episodes as they ended:
+            `run`, `episode` (from 1), `return` and `length`.
         experiment: The resolved settings, as in the folder's `config.toml`.
         swept: The swept names.
         compile_seconds: Time spent tracing and compiling.
@@ -59,7 +61,7 @@ class Result:
         labels = pd.DataFrame(manifest["labels"]).iloc[measured["run"] // self._seeds_each]
         parts = [measured.iloc[:, :2], labels.reset_index(drop=True), measured.iloc[:, 2:]]
         self.tables = tables._replace(runs=pd.concat(parts, axis=1))
-        self.runs, self.curves = self.tables.runs, self.tables.curves
+        self.runs, self.curves, self.episodes = self.tables
 
     def __repr__(self) -> str:
         return f"<Result of {len(self.runs)} runs: {self.title}>"
@@ -131,7 +133,7 @@ class Result:
             action = setup.algorithm.act(key, state, batch, setup.config, step=step, greedy=greedy)[
                 0
             ][0]
-            return jnp.clip(action, *spec.action.bounds) if isinstance(spec.action, Box) else action
+            return clip_actions(spec.action, action)
 
         return policy
 

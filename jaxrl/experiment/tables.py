@@ -18,6 +18,7 @@ class Tables(NamedTuple):
 
     runs: pd.DataFrame
     curves: pd.DataFrame
+    episodes: pd.DataFrame
 
 
 def tabulate(members: list[Member], snapshot: Snapshot, steps: int) -> Tables:
@@ -34,7 +35,16 @@ def tabulate(members: list[Member], snapshot: Snapshot, steps: int) -> Tables:
         "diverged": diverged,
         **final,
     }
-    return Tables(pd.DataFrame(runs), curves(members, snapshot.log, snapshot.scores))
+    history = np.zeros((0, 0, 2)) if carry.history is None else np.asarray(carry.history, float)
+    rows, numbers = np.nonzero(~np.isnan(history[..., 1]))
+    episodes = {
+        "run": np.array(runs["run"])[rows],
+        "episode": numbers + 1,
+        "return": history[rows, numbers, 0],
+        "length": history[rows, numbers, 1].astype(int),
+    }
+    points = curves(members, snapshot.log, snapshot.scores)
+    return Tables(pd.DataFrame(runs), points, pd.DataFrame(episodes))
 
 
 def curves(

@@ -7,8 +7,38 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.algorithms.registry import Algorithm
 from jaxrl.blocks.spaces import PyTree
-from jaxrl.envs.task import Envs, Episodes
+from jaxrl.blocks.transition import Transition
+from jaxrl.envs.task import Envs, Episodes, Task
+
+# The independent random streams of a run.
+AGENT, RESET, START, ITERATIONS, EVALUATION, ACTIONS = range(6)
+
+
+class Setup(struct.PyTreeNode):
+    """What a run trains, on what. Its leaves are the numbers that a sweep can vary.
+
+    Attributes:
+        horizon: For the episode loop, the steps that a batch has room for.
+        log_episodes: How many of the first episodes are recorded one by one.
+    """
+
+    task: Task
+    config: Any
+    algorithm: Algorithm = struct.field(pytree_node=False)
+    loop: "Loop" = struct.field(pytree_node=False)
+    horizon: int = struct.field(pytree_node=False)
+    log_episodes: int = struct.field(pytree_node=False)
+
+    @property
+    def pace(self) -> "Pace":
+        """The steps and updates in an iteration, and the steps before the first."""
+        return self.loop.pace(self)
+
+    def iterations(self, steps: Any) -> Any:
+        """How many iterations it takes to reach `steps`, or at least how many if the pace varies."""
+        return -((self.pace.warm_up - steps) // self.pace.steps)
 
 
 class Carry(struct.PyTreeNode):
@@ -19,6 +49,7 @@ class Carry(struct.PyTreeNode):
         memory: What the loop keeps between iterations, such as the replay ring.
         key: Never changes. Each iteration derives its own, so chunking cannot change a run.
         unlogged: The warm-up's episode sums, until a logged point takes them.
+        history: The return and length of each of the first episodes, or None.
     """
 
     state: Any
@@ -30,6 +61,7 @@ class Carry(struct.PyTreeNode):
     episodes: jax.Array
     updates: jax.Array
     unlogged: jax.Array
+    history: jax.Array | None
 
 
 class Report(NamedTuple):
@@ -47,14 +79,15 @@ class Pace(NamedTuple):
     steps: int  # in each iteration
     updates: float  # in each iteration
     warm_up: int = 0  # steps before the first iteration
+    varies: bool = False  # then `steps` is only the most
 
 
 class Loop(NamedTuple):
     """A way to interleave acting and learning.
 
     Attributes:
-        pace: `(task, config) -> Pace`.
-        start: `(key, carry, algorithm, task, config) -> carry`, ready for its first iteration.
+        pace: `setup -> Pace`.
+        start: `(key, carry, setup) -> carry`, ready for its first iteration.
         iterate: The same arguments, to `(carry, Report)`.
     """
 
@@ -63,10 +96,22 @@ class Loop(NamedTuple):
     iterate: Callable[..., tuple[Carry, Report]]
 
 
-def scalars(metrics: Any) -> dict[str, jax.Array]:
-    """Those of an algorithm's metrics, a named tuple or a dict, that can be logged."""
+def stream(key: jax.Array, purpose: int, index: Any = 0) -> jax.Array:
+    """The key for one use in a run, which no other use can change."""
+    return jax.random.fold_in(jax.random.fold_in(key, purpose), index)
+
+
+def learn(key: jax.Array, state: Any, batch: Transition, setup: Setup) -> tuple[Any, Any, Any, Any]:
+    """Call `update`. Returns the state, the updates made, their scalar metrics' sums, and all."""
+    new_state, metrics = setup.algorithm.update(key, state, batch, setup.config)
+    made = new_state.updates - state.updates if hasattr(state, "updates") else 1
     named = metrics if isinstance(metrics, dict) else metrics._asdict()
-    return {name: jnp.float32(x) for name, x in named.items() if x is not None and jnp.ndim(x) == 0}
+    sums = {
+        name: made * jnp.float32(x)
+        for name, x in named.items()
+        if x is not None and jnp.ndim(x) == 0
+    }
+    return new_state, made, sums, named
 
 
 def episode_sums(episodes: Episodes) -> jax.Array:
@@ -77,7 +122,12 @@ def episode_sums(episodes: Episodes) -> jax.Array:
 
 def count(carry: Carry, report: Report) -> Carry:
     """Add a report to the run's counters."""
+    history, (ended, returns, lengths) = carry.history, map(jnp.ravel, report.episodes)
+    if history is not None:
+        rows = jnp.where(ended, carry.episodes + jnp.cumsum(ended) - 1, len(history))
+        history = history.at[rows].set(jnp.stack([returns, lengths], 1), mode="drop")
     return carry.replace(
+        history=history,
         step=carry.step + report.steps,
         episodes=carry.episodes + report.episodes.ended.sum(),
         updates=carry.updates + report.updates,

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.envs.task import Envs
-from jaxrl.loops.carry import anywhere
-from jaxrl.loops.run import Setup
+from jaxrl.loops.carry import Setup, anywhere
 
 
 class _Play(NamedTuple):
@@ -30,7 +29,7 @@ def evaluate(
     """
     algorithm, task, config = setup.algorithm, setup.task, setup.config
     reset_key, play_key = jax.random.split(key)
-    start = task.reset(reset_key, episodes)
+    start = task.reset(reset_key, episodes, step // config.num_envs)
 
     def counting(play: _Play) -> jax.Array:
         return play.running & (play.time < max_steps)

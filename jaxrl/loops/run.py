@@ -7,55 +7,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jaxrl import presets
 from jaxrl.algorithms import registry
 from jaxrl.algorithms.registry import Algorithm
-from jaxrl.blocks.configs import Config, ReplayConfig
+from jaxrl.blocks.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
 from jaxrl.envs.task import Env, Task, make_task, strong
 from jaxrl.errors import InputError
+from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
-from jaxrl.loops import replay
-from jaxrl.loops.carry import Carry, Loop, Pace, Report, count
+from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
 from jaxrl.loops.log import Log
 
-LOOPS: dict[type[Config], Loop] = {ReplayConfig: replay.LOOP}
+LOOPS = {ReplayConfig: replay.LOOP, RolloutConfig: rollout.LOOP, EpisodeConfig: episodes.LOOP}
 LOG_POINTS = 100
-
-# The independent random streams of a run.
-AGENT, RESET, START, ITERATIONS, EVALUATION = range(5)
-
-
-class Setup(struct.PyTreeNode):
-    """What a run trains, on what. Its leaves are the numbers that a sweep can vary."""
-
-    task: Task
-    config: Any
-    algorithm: Algorithm = struct.field(pytree_node=False)
-
-    @property
-    def loop(self) -> Loop:
-        """The loop that the config's base class chooses."""
-        for base, loop in LOOPS.items():
-            if isinstance(self.config, base):
-                return loop
-        bases = ", ".join(base.__name__ for base in LOOPS)
-        raise InputError(f"A Config chooses its training loop by extending one of: {bases}.")
-
-    @property
-    def pace(self) -> Pace:
-        """The steps and updates in an iteration, and the steps before the first."""
-        return self.loop.pace(self.task, self.config)
-
-    def iterations(self, steps: Any) -> Any:
-        """How many iterations it takes to reach `steps`."""
-        return -((self.pace.warm_up - steps) // self.pace.steps)
 
 
 class Run:
-    """Call it with a key to train from start to end, or use `init` and `advance` for pieces."""
+    """Call it with a key to train from start to end, or use `init` and `advance` for pieces.
+
+    Attributes:
+        iterations: How many it takes after `init` to reach `steps`; or the fewest, for episodes.
+    """
 
     def __init__(self, setup: Setup, steps: int) -> None:
         self.setup, self.steps = setup, checked_steps(setup, steps)
@@ -63,11 +37,16 @@ class Run:
 
     def __call__(self, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
         """The trained state, and metrics at up to 100 evenly spaced points."""
-        pace, points = self.setup.pace, min(LOG_POINTS, self.iterations)
-        ends = pace.warm_up + np.arange(1, points + 1) * self.iterations // points * pace.steps
+        pace = self.setup.pace
+        units, size = (self.steps, 1) if pace.varies else (self.iterations, pace.steps)
+        points = min(LOG_POINTS, units)
+        ends = pace.warm_up + np.arange(1, points + 1) * units // points * size
         carry, log = begin_log(self.setup, self.init(key), ends.astype(np.int32))
-        carry, log = advance(self.setup, carry, log, self.iterations)
-        return carry.state, logs.means(log)
+        carry, log = advance_to(self.setup, carry, log, pace.warm_up, self.steps)
+        metrics = logs.means(log)
+        if carry.history is not None:
+            metrics["episode_returns"], metrics["episode_lengths"] = carry.history.T
+        return carry.state, metrics
 
     def init(self, key: jax.Array, state: Any = None) -> Carry:
         """The run up to its first update. `state` replaces the freshly initialized agent."""
@@ -80,7 +59,8 @@ class Run:
         setup = self.setup if config is None else self.setup.replace(config=config)
         if env_params is not None:
             setup = setup.replace(task=setup.task.replace(params=env_params))
-        if jax.tree.structure(setup) != jax.tree.structure(self.setup):
+        outgrown = 0 < setup.horizon < (setup.task.time_limit or 0)
+        if outgrown or jax.tree.structure(setup) != jax.tree.structure(self.setup):
             raise InputError(
                 "advance can change only numbers, not sizes or choices. "
                 "Call make_train again, and pass carry.state to its init."
@@ -91,16 +71,38 @@ class Run:
         return _static_piece(setup, carry, checked_number("iterations", iterations, int, 0, most))
 
 
-def make_train(env: Env, config: Config | str, steps: int | None = None) -> Run:
+def make_train(
+    env: Env, config: Config | str, steps: int | None = None, log_episodes: int = 0
+) -> Run:
     """A whole run as a pure function of a key, for your own `jit`, `vmap` or `grad`.
 
     Args:
         env: An environment's name, or a gymnax `(env, params)` pair.
         config: An algorithm's `Config`, whose numbers may be traced, or its name for the preset.
         steps: Environment steps, over all parallel environments. A preset supplies its own.
+        log_episodes: Adds `episode_returns` and `episode_lengths` of so many first episodes to the
+            metrics, with NaN for any that the run did not reach.
     """
     chosen = presets.resolve(config, env, steps)
-    return Run(Setup(make_task(env), chosen.config, registry.find(chosen.config)), chosen.steps)
+    return Run(make_setup(make_task(env), chosen.config, log_episodes), chosen.steps)
+
+
+def make_setup(task: Task, config: Config, log_episodes: int = 0) -> Setup:
+    """A setup with the algorithm and the loop that the config's class chooses."""
+    algorithm = registry.find(config)
+    loop = next((loop for base, loop in LOOPS.items() if isinstance(config, base)), None)
+    if loop is None:
+        bases = ", ".join(base.__name__ for base in LOOPS)
+        raise InputError(f"A Config chooses its training loop by extending one of: {bases}.")
+    horizon = task.time_limit if loop is episodes.LOOP else 0
+    if horizon is None:
+        raise InputError(
+            f"{algorithm.name} learns from whole episodes, and {task.name} has no episode limit. "
+            "Set its parameter max_steps_in_episode to a plain number, or use an algorithm that "
+            "learns within episodes, such as a2c or sarsa."
+        )
+    log_episodes = checked_number("log_episodes", log_episodes, int, low=0)
+    return Setup(task, config, algorithm, loop, horizon, log_episodes)
 
 
 def checked_steps(setup: Setup, steps: Any) -> int:
@@ -108,20 +110,16 @@ def checked_steps(setup: Setup, steps: Any) -> int:
     steps = checked_number("steps", steps, int, low=1)
     _check_fit(setup.algorithm, setup.task.spec, *jax.tree.flatten(_shapes(setup.config))[::-1])
     pace, iterations = setup.pace, setup.iterations(steps)
-    if iterations * pace.updates < 1:
+    calls = iterations * pace.updates
+    if calls < 1:
         enough = pace.warm_up + math.ceil(1 / pace.updates) * pace.steps
         raise InputError(
             f"steps ({steps}) is too few for learning to start. "
             f"Raise steps to at least {enough}, or lower learning_starts."
         )
-    if max(steps + pace.steps, iterations * pace.updates) > MAX_COUNT:
+    if max(steps + pace.steps, calls * getattr(setup.config, "updates_per_call", 1)) > MAX_COUNT:
         raise InputError(f"A run counts at most {MAX_COUNT:,} steps and updates. Lower steps.")
     return steps
-
-
-def stream(key: jax.Array, purpose: int, index: Any = 0) -> jax.Array:
-    """The key for one use in a run, which no other use can change."""
-    return jax.random.fold_in(jax.random.fold_in(key, purpose), index)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -133,8 +131,11 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     if jax.tree.flatten(_shapes(state)) != jax.tree.flatten(_shapes(fresh)):
         raise InputError("state does not fit this run: its spec, network or optimizer differs.")
     envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
-    carry = Carry(state, envs, None, key, zero, zero, zero, zero, unlogged=jnp.zeros(3))
-    return setup.loop.start(stream(key, START), carry, algorithm, task, config)
+    history = (
+        jnp.full((setup.log_episodes, 2), jnp.nan, jnp.float32) if setup.log_episodes else None
+    )
+    carry = Carry(state, envs, None, key, zero, zero, zero, zero, jnp.zeros(3), history)
+    return setup.loop.start(stream(key, START), carry, setup)
 
 
 def begin_log(setup: Setup, carry: Carry, ends: Any) -> tuple[Carry, Log]:
@@ -145,24 +146,39 @@ def begin_log(setup: Setup, carry: Carry, ends: Any) -> tuple[Carry, Log]:
 
 def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carry, Log]:
     """Run and log `iterations`. With a static count this is a `scan`, and differentiable."""
-    key = stream(carry.key, ITERATIONS)
+    body = _logged_iteration(setup, carry.key)
+    return jax.lax.fori_loop(0, iterations, lambda _, progress: body(progress), (carry, log))
 
-    def body(_: Any, progress: tuple[Carry, Log]) -> tuple[Carry, Log]:
+
+def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
+    """Take a run that has reached step `start` on to step `stop`, or less than an iteration past."""
+    if not setup.pace.varies:  # a count that all runs share keeps `vmap` from masking the carry
+        return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
+    body = _logged_iteration(setup, carry.key)
+    return jax.lax.while_loop(lambda progress: progress[0].step < stop, body, (carry, log))
+
+
+def _logged_iteration(setup: Setup, run_key: jax.Array) -> Any:
+    key = stream(run_key, ITERATIONS)
+
+    def body(progress: tuple[Carry, Log]) -> tuple[Carry, Log]:
         carry, report = _iterate(setup, progress[0], key)
         return carry, logs.add(progress[1], carry, report)
 
-    return jax.lax.fori_loop(0, iterations, body, (carry, log))
+    return body
 
 
 @functools.partial(jax.jit, inline=True)  # so that `begin_log` and `advance` share one trace
 def _iterate(setup: Setup, carry: Carry, key: jax.Array) -> tuple[Carry, Report]:
     key = jax.random.fold_in(key, carry.iteration)
-    carry, report = setup.loop.iterate(key, carry, setup.algorithm, setup.task, setup.config)
+    carry, report = setup.loop.iterate(key, carry, setup)
     return count(carry, report).replace(iteration=carry.iteration + 1), report
 
 
 def _summarized(setup: Setup, carry: Carry, iterations: Any) -> tuple[Carry, dict[str, jax.Array]]:
-    carry, log = advance(setup, *begin_log(setup, carry, np.int32([MAX_COUNT])), iterations)
+    carry, log = advance(
+        setup, *begin_log(setup, carry, np.full(1, MAX_COUNT, np.int32)), iterations
+    )
     return carry, {name: column[0] for name, column in logs.means(log).items()}
 
 

@@ -1,0 +1,157 @@
+"""The cross-entropy method, with extra noise against collapse (Szita and Lőrincz, 2006).
+
+Sample candidates from a diagonal Gaussian, score them, and refit it to the best. `start`, `ask` and
+`tell` search over any pytree. `init`, `act` and `update` apply them to a policy's weights.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from jaxrl.blocks import returns, schedules
+from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.policies import Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import Discrete, PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_episodes
+from jaxrl.errors import InputError
+
+
+class Config(EpisodeConfig):
+    """CEM's settings."""
+
+    gamma: float = setting(1.0, doc="The discount in a candidate's score.", low=0, high=1)
+    population: int = setting(64, doc="Candidates in each generation.", low=2, static=True)
+    elite_fraction: float = setting(0.2, doc="The share that is refitted to.", low=0, high=1)
+    episodes_per_candidate: int = setting(1, doc="Episodes that score each.", low=1, static=True)
+    initial_std: float = setting(1.0, doc="The first spread of every parameter.", low=0)
+    extra_std: float = setting(0.3, doc="Noise whose variance is added to each refit.", low=0)
+    extra_generations: int = setting(50, doc="Generations over which that variance fades.", low=0)
+
+    @property
+    def batch_episodes(self) -> int:  # type: ignore[override]
+        return self.population * self.episodes_per_candidate
+
+
+class Search(NamedTuple):
+    """A diagonal Gaussian over a pytree. `mean` is the answer so far."""
+
+    mean: PyTree
+    std: PyTree
+    generation: jax.Array
+
+
+class State(struct.PyTreeNode):
+    """`candidates` are the weights that the next episodes will score."""
+
+    search: Search
+    candidates: PyTree
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class Metrics(NamedTuple):
+    """The generation's scores, and the mean spread after refitting."""
+
+    mean_score: jax.Array
+    best_score: jax.Array
+    std: jax.Array
+
+
+def start(mean: PyTree, config: Config) -> Search:
+    """A search around `mean`."""
+    mean = jax.tree.map(jnp.float32, mean)
+    return Search(mean, optax.tree.full_like(mean, config.initial_std), jnp.int32(0))
+
+
+def ask(key: jax.Array, search: Search, config: Config) -> PyTree:
+    """A generation of candidates, along a new leading axis."""
+
+    def draw(key: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        return mean + std * jax.random.normal(key, (config.population, *mean.shape))
+
+    return jax.tree.map(draw, optax.tree.split_key_like(key, search.mean), search.mean, search.std)
+
+
+def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) -> Search:
+    """Refit to the candidates with the highest scores. NaN ranks last."""
+    count = len(jax.tree.leaves(candidates)[0])
+    if jnp.shape(scores) != (count,):
+        raise InputError(f"scores must have shape [{count}], not {list(jnp.shape(scores))}.")
+    elites = jnp.maximum(1, jnp.round(config.elite_fraction * count))
+    weights = (
+        jnp.zeros(count)
+        .at[jnp.argsort(-jnp.float32(scores))]
+        .set((jnp.arange(count) < elites) / elites)
+    )
+    extra = schedules.linear(config.extra_std**2, 0.0, config.extra_generations, search.generation)
+
+    def average(x: jax.Array) -> jax.Array:
+        return jnp.tensordot(weights, x, 1, precision="highest")
+
+    mean = jax.tree.map(average, candidates)
+    std = jax.tree.map(lambda x, mean: jnp.sqrt(average((x - mean) ** 2) + extra), candidates, mean)
+    return Search(mean, std, search.generation + 1)
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A search around zero weights, and its first generation."""
+    shapes = jax.eval_shape(
+        _policy(spec, config).init, key, config.inputs(spec, zeros(spec.obs, 1))
+    )
+    search = start(zeros(shapes), config)
+    return State(search, ask(key, search, config), spec)
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """The actions of the mean weights. The policy is deterministic."""
+    return _actions(state.search.mean, state.spec, obs, config), None
+
+
+def act_in_episode(
+    key: jax.Array, state: State, obs: PyTree, config: Config, episode: jax.Array
+) -> tuple[jax.Array, None]:
+    """For each observation, the action of the candidate that its episode in the batch scores."""
+
+    def one(obs: PyTree, candidate: jax.Array) -> jax.Array:
+        params = jax.tree.map(lambda x: x[candidate], state.candidates)
+        return _actions(params, state.spec, jax.tree.map(lambda x: x[None], obs), config)[0]
+
+    return jax.vmap(one)(obs, episode % config.population), None
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """Refit to `[time, episode, ...]`, where episode i scores candidate `i % population`."""
+    batch = check_episodes(batch, state.spec)
+    if batch.mask.shape[1] % config.population:
+        raise InputError(
+            f"The batch needs the same number of episodes for each of {config.population} candidates."
+        )
+    totals = (returns.powers(config.gamma, len(batch.mask))[:, None] * batch.reward).sum(0)
+    scores = totals.reshape(-1, config.population).mean(0)
+    search = tell(state.search, state.candidates, scores, config)
+    spread = optax.tree.sum(search.std) / optax.tree.size(search.std)
+    return State(search, ask(key, search, config), state.spec), Metrics(
+        scores.mean(), scores.max(), spread
+    )
+
+
+def _policy(spec: Spec, config: Config) -> Head:
+    space = spec.action
+    return Head(
+        config.torso(spec), space.n if isinstance(space, Discrete) else math.prod(space.shape)
+    )
+
+
+def _actions(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
+    outputs, space = _policy(spec, config).apply(params, config.inputs(spec, obs)), spec.action
+    if isinstance(space, Discrete):
+        return outputs.argmax(-1)
+    return space.from_unit(outputs.reshape(-1, *space.shape))

@@ -1,0 +1,169 @@
+"""Dyna with a learned neural model (after Sutton, 1990).
+
+Each update fits a model of the next observation, the reward and termination to a real batch. DQN
+then learns from that batch, and from `planning_steps` batches that the model imagines.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from jaxrl.algorithms import dqn
+from jaxrl.blocks import normalization, optimizers, returns
+from jaxrl.blocks.networks import MLP, flatten
+from jaxrl.blocks.normalization import Moments
+from jaxrl.blocks.optimizers import Learner
+from jaxrl.blocks.policies import Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import Box, PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.errors import InputError
+
+
+class Config(dqn.Config):
+    """DQN's settings, and the model's."""
+
+    planning_steps: int = setting(4, doc="Imagined batches for each real one.", low=1, static=True)
+    horizon: int = setting(5, doc="Model steps in an imagined transition.", low=1, static=True)
+    model_network: nn.Module = setting(MLP((64, 64), "silu"), doc="The model's torso.")
+    model_rate_scale: float = setting(1.0, doc="Its learning rate, as a multiple of DQN's.", low=0)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.n_step > 1:
+            raise InputError(
+                "dyna's model learns from single steps. Set horizon instead of n_step."
+            )
+
+    def step_at(self, updates: Any) -> Any:
+        return super().step_at(updates / (1 + self.planning_steps))
+
+    @property
+    def updates_per_call(self) -> int:
+        return 1 + self.planning_steps
+
+
+class State(struct.PyTreeNode):
+    """The model reads observations and predicts `[change of observation, reward]`, standardized."""
+
+    agent: dqn.State
+    model: Learner
+    obs_moments: Moments
+    effect_moments: Moments
+
+    @property
+    def updates(self) -> jax.Array:
+        """DQN's updates, real and imagined."""
+        return self.agent.updates
+
+
+class Metrics(NamedTuple):
+    """DQN's metrics on the real batch, and the model's loss."""
+
+    loss: jax.Array
+    q_value: jax.Array
+    td_error: jax.Array
+    model_loss: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A fresh agent and model."""
+    if not isinstance(spec.obs, Box) or len(spec.obs.shape) != 1 or spec.obs.dtype.kind != "f":
+        raise InputError(
+            "dyna models vectors of floats. Use dyna_q where there are finitely many states, or dqn."
+        )
+    agent_key, model_key = jax.random.split(key)
+    agent, obs = dqn.init(agent_key, spec, config), zeros(spec.obs, 1)
+    params = _model(spec, config).init(model_key, jnp.zeros((1, obs.size + spec.num_actions)))
+    moments = normalization.init(obs), normalization.init(jnp.zeros((1, obs.size + 1)))
+    return State(agent, optimizers.learner(params, config), *moments)
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, PyTree]:
+    """DQN's actions."""
+    return dqn.act(key, state.agent, obs, config, step, greedy)
+
+
+def value(state: State, obs: PyTree, config: Config) -> jax.Array:
+    """DQN's estimate of the return."""
+    return dqn.value(state.agent, obs, config)
+
+
+def model_loss(params: PyTree, state: State, batch: Transition, config: Config) -> jax.Array:
+    """The squared error of the standardized effect, plus the cross-entropy of termination."""
+    effect, logit = _predict(params, state, batch.obs, batch.action, config)
+    error = effect - (_effect(batch) - state.effect_moments.mean) / state.effect_moments.std
+    ending = optax.sigmoid_binary_cross_entropy(logit, jnp.float32(batch.terminated))
+    return jnp.mean(batch.weights * ((error**2).mean(1) + ending))
+
+
+def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> Transition:
+    """From real observations: a random action, then greedy ones, for `horizon` model steps."""
+    first_key, ending_key = jax.random.split(key)
+    first = state.agent.spec.action.sample(first_key, len(start))
+
+    def step(so_far: tuple[jax.Array, jax.Array], noise: jax.Array) -> tuple[Any, Any]:
+        obs, action = so_far
+        effect, logit = _predict(state.model.params, state, obs, action, config)
+        effect = state.effect_moments.mean + effect * state.effect_moments.std
+        obs = obs + effect[:, :-1]
+        action = dqn.q_values(state.agent, obs, config).argmax(-1)
+        return (obs, action), (effect[:, -1], noise < jax.nn.sigmoid(logit))
+
+    noise = jax.random.uniform(ending_key, (config.horizon, len(start)))
+    (end, _), (rewards, endings) = jax.lax.scan(step, (jnp.float32(start), first), noise)
+    reward, steps = returns.n_step(rewards, endings, config.gamma)
+    return Transition(start, first, reward, end, endings.any(0), jnp.zeros(len(start), bool), steps)
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """Learn from a real `[batch, ...]` of single steps, then plan from its observations."""
+    check_batch(batch, state.agent.spec, "batch")
+    if batch.steps is not None:
+        raise InputError("dyna's model learns from single steps: leave out batch.steps.")
+    state = state.replace(
+        obs_moments=normalization.update(state.obs_moments, batch.obs),
+        effect_moments=normalization.update(state.effect_moments, _effect(batch)),
+    )
+    fit, grads = jax.value_and_grad(model_loss)(state.model.params, state, batch, config)
+    step = config.step_at(state.updates)
+    model = optimizers.step(state.model, grads, config, step, config.model_rate_scale)
+    real_key, plan_key = jax.random.split(key)
+    agent, real = dqn.update(real_key, state.agent, batch, config)
+
+    def plan(state: State, key: jax.Array) -> tuple[State, None]:
+        imagine_key, update_key = jax.random.split(key)
+        imagined = imagine(imagine_key, state, batch.obs, config)
+        return state.replace(agent=dqn.update(update_key, state.agent, imagined, config)[0]), None
+
+    keys = jax.random.split(plan_key, config.planning_steps)
+    state, _ = jax.lax.scan(plan, state.replace(agent=agent, model=model), keys)
+    return state, Metrics(real.loss, real.q_value, real.td_error, fit)
+
+
+def _model(spec: Spec, config: Config) -> Head:
+    return Head(config.model_network, spec.obs.shape[0] + 2)
+
+
+def _effect(batch: Transition) -> jax.Array:
+    return flatten([batch.next_obs - batch.obs, batch.reward])
+
+
+def _predict(
+    params: PyTree, state: State, obs: Any, action: Any, config: Config
+) -> tuple[Any, Any]:
+    spec = state.agent.spec
+    inputs = [
+        normalization.standardize(state.obs_moments, obs),
+        jax.nn.one_hot(action, spec.num_actions),
+    ]
+    outputs = _model(spec, config).apply(params, flatten(inputs))
+    return outputs[:, :-1], outputs[:, -1]

@@ -1,0 +1,111 @@
+"""Tabular Dyna-Q and Dyna-Q+ (Sutton and Barto, 8.2 and 8.3).
+
+Each real step brings a Q-learning update, a model update, and then `planning_steps` Q-learning
+updates on transitions that the model imagines.
+"""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms import q_learning
+from jaxrl.algorithms.q_learning import act, estimator, q_values, value
+from jaxrl.blocks import tabular_model
+from jaxrl.blocks.configs import OnlineConfig
+from jaxrl.blocks.estimators import EstimatorConfig, Metrics
+from jaxrl.blocks.exploration import EpsilonConfig
+from jaxrl.blocks.features import Table
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import Spec
+from jaxrl.blocks.tabular_model import Imagined, Model
+from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.errors import InputError
+
+__all__ = ["Config", "Metrics", "State", "act", "init", "q_values", "update", "value"]
+
+
+class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
+    """Dyna-Q's settings."""
+
+    network: Table = setting(Table(), doc="Always a table.")
+    planning_steps: int = setting(
+        10, doc="Imagined updates for each real step.", low=0, static=True
+    )
+    model: Literal["counts", "last_outcome"] = setting(
+        "counts", doc="counts suits stochastic tasks, and last_outcome changing ones."
+    )
+    outcomes: int = setting(
+        8,
+        doc="For counts: how many next states of a pair are kept apart.",
+        low=1,
+        high=256,
+        static=True,
+    )
+    kappa: float | None = setting(
+        None, doc="Dyna-Q+: planning adds kappa * sqrt(steps since a pair was tried).", low=0
+    )
+
+    @property
+    def updates_per_iteration(self) -> int:
+        return super().updates_per_iteration * (1 + self.planning_steps)
+
+
+class State(q_learning.State):
+    """Q-learning's state and the model."""
+
+    model: Model
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A table of zeros and an empty model."""
+    table = estimator(spec, config).init(key)
+    slots = config.outcomes if config.model == "counts" else 1
+    model = tabular_model.init(*table.params.shape, slots)
+    return State((table,), jnp.int32(0), jnp.int32(0), spec, model)
+
+
+def plan(key: jax.Array, state: State, config: Config) -> State:
+    """Q-learning on imagined transitions, one after another."""
+    rows = state.spec.indexed(len(state.model.seen))  # the model speaks of rows, not observations
+    offered = None if config.kappa is None else rows.offered_actions()  # Dyna-Q+ imagines any
+    imagined = tabular_model.sample(key, state.model, config.planning_steps, offered)
+    reward = imagined.reward
+    if config.kappa is not None:
+        untried_for = state.steps - state.model.last_tried[imagined.state, imagined.action]
+        reward += config.kappa * jnp.sqrt(untried_for)
+    start, action, _, end, terminated = imagined
+    batches = Transition(start, action, reward, end, terminated, jnp.zeros_like(terminated))
+
+    by_row = config.replace(network=Table())
+    learner = q_learning.State(state.estimates, state.updates, state.steps, rows)
+    learner, _ = jax.lax.scan(
+        lambda learner, one: (q_learning.learn(learner, one, by_row)[0], None),
+        learner,
+        jax.tree.map(lambda x: x[:, None], batches),
+    )
+    return state.replace(estimates=learner.estimates, updates=learner.updates)
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """Learn from each step of a `[time, env, ...]` rollout in turn."""
+    shape = check_batch(batch, state.spec, "time", "env")
+    if batch.steps is not None:
+        raise InputError("Dyna-Q's model learns from single steps: leave out batch.steps.")
+
+    def real_step(state: Any, sample: tuple[Transition, jax.Array]) -> tuple[State, jax.Array]:
+        real, keys = sample
+        model_key, plan_key = jax.random.split(keys[0])
+        state, error = q_learning.learn(state, real, config)
+        one, steps = jax.tree.map(lambda x: x[0], real), state.steps + 1
+        start, end = (config.network.row(state.spec, obs) for obs in (one.obs, one.next_obs))
+        seen = Imagined(start, one.action, one.reward, end, one.terminated)
+        model = tabular_model.observe(model_key, state.model, seen, steps, config.model != "counts")
+        state = state.replace(model=model, steps=steps)
+        return plan(plan_key, state, config) if config.planning_steps else state, error
+
+    return estimator(state.spec, config).sweep(
+        real_step, state, batch, jax.random.split(key, shape)
+    )

@@ -1,0 +1,130 @@
+"""Policy evaluation: gradient Monte Carlo, TD(0) and n-step TD (Sutton and Barto, 9.3 and 9.4).
+
+For each step of each episode in turn, `w += α (target - v(s)) ∇v(s)`.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxrl.blocks import returns
+from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.estimators import Estimator, EstimatorConfig
+from jaxrl.blocks.optimizers import Learner
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import Discrete, PyTree, Spec, batch_shape
+from jaxrl.blocks.transition import Transition, check_episodes
+from jaxrl.errors import InputError
+
+
+class Config(EstimatorConfig, EpisodeConfig):
+    """Prediction's settings."""
+
+    scored_greedily: ClassVar[bool] = False
+
+    method: Literal["td", "monte_carlo"] = setting("td", doc="Bootstrap, or use whole returns.")
+    n_step: int = setting(1, doc="For td: rewards summed before bootstrapping.", low=1)
+    num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
+    batch_episodes: int = setting(1, doc="Episodes played between updates.", low=1, static=True)
+    policy: Callable[[jax.Array, PyTree], jax.Array] | None = setting(
+        None, doc="In Python: (key, one observation) -> action. By default, uniformly random."
+    )
+    true_values: tuple[float, ...] | None = setting(
+        None, doc="The value of each state of a Discrete observation, for the value error."
+    )
+    state_weights: tuple[float, ...] | None = setting(
+        None, doc="Each state's weight μ in the value error. By default they are equal."
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.policy is not None and not callable(self.policy):
+            raise InputError(
+                f"policy must be a function (key, obs) -> action, not {self.policy!r}."
+            )
+
+
+class State(struct.PyTreeNode):
+    """The estimate of the policy's state values."""
+
+    estimate: Learner
+    updates: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class Metrics(NamedTuple):
+    """`value_error` is `Σ μ(s) (v(s) - v̂(s))²` after the update, given `true_values`."""
+
+    loss: jax.Array
+    value_error: jax.Array | None
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A fresh estimate."""
+    for name in ("true_values", "state_weights"):
+        given = getattr(config, name)
+        if given is not None and spec.obs != Discrete(len(given)):
+            raise InputError(f"{name} needs a number for each state of a Discrete observation.")
+    if config.policy is None and not isinstance(spec.action, Discrete):
+        spec.bounded_actions  # noqa: B018  (a uniform policy needs bounds)
+    return State(Estimator(spec, 1, config).init(key), jnp.int32(0), spec)
+
+
+def value(state: State, obs: PyTree, config: Config) -> jax.Array:
+    """The estimated values of a batch of states."""
+    return Estimator(state.spec, 1, config).values(state.estimate.params, obs)[:, 0]
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """The actions of the policy under evaluation, which never changes."""
+    (count,) = batch_shape("obs", state.spec.obs, obs, ("batch",))
+    if config.policy is None:
+        return state.spec.action.sample(key, count), None
+    actions = jax.vmap(config.policy)(jax.random.split(key, count), obs)
+    return actions.astype(state.spec.action.dtype), None
+
+
+def value_error(state: State, config: Config) -> jax.Array:
+    """The mean squared distance from `true_values`, weighted by `state_weights`."""
+    truth = np.array(config.true_values)
+    errors = truth - value(state, jnp.arange(len(truth)), config)
+    weights = np.array(config.state_weights or np.ones(len(truth)))
+    return (weights / weights.sum() * errors**2).sum()
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """Learn from `[time, episode, ...]` with a `mask`, in the order that online learning would."""
+    batch = jax.tree.map(jnp.asarray, check_episodes(batch, state.spec))
+    lengths = batch.mask.sum(0)
+    to_go = jnp.pad(returns.to_go(batch.reward, config.gamma), ((0, 1), (0, 0)))
+
+    def learn(_: Any, progress: Any) -> Any:
+        state, time, episode, total = progress
+
+        def at(time: jax.Array) -> Transition:
+            return jax.tree.map(lambda x: x[time, episode][None], batch)
+
+        target = to_go[time, episode]
+        if config.method == "td":
+            steps = jnp.minimum(config.n_step, lengths[episode] - time)
+            last, discount = at(time + steps - 1), config.gamma**steps
+            bootstrap = jnp.where(last.terminated, 0, value(state, last.next_obs, config))
+            target += discount * (bootstrap - to_go[time + steps, episode])
+        estimate, error = Estimator(state.spec, 1, config).move_toward(
+            state.estimate, at(time).obs, jnp.zeros(1, int), target, None, state.updates
+        )
+        state = state.replace(estimate=estimate, updates=state.updates + 1)
+        ends = time + 1 == lengths[episode]
+        return state, jnp.where(ends, 0, time + 1), episode + ends, total + error[0] ** 2 / 2
+
+    state, _, _, total = jax.lax.fori_loop(0, lengths.sum(), learn, (state, 0, 0, 0.0))
+    error = None if config.true_values is None else value_error(state, config)
+    return state, Metrics(total / lengths.sum(), error)

@@ -1,0 +1,93 @@
+"""Actor-critic with a learned action value (Sutton et al., 2000).
+
+The actor follows `Q(s, a) ∇ log π(a | s)`, and `Q` learns by semi-gradient SARSA.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms.reinforce import State, act, distribution
+from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.configs import RolloutConfig
+from jaxrl.blocks.optimizers import OptimizerConfig
+from jaxrl.blocks.policies import ActionValue, PolicyConfig
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, clip_actions, zeros
+from jaxrl.blocks.transition import Transition, check_batch, merge_axes, next_actions
+
+__all__ = ["Config", "Metrics", "State", "act", "init", "update"]
+
+
+class Config(OptimizerConfig, PolicyConfig, RolloutConfig):
+    """The Q actor-critic's settings."""
+
+    td_lambda: float = setting(0.0, doc="SARSA(λ) within a rollout; 0 is one-step.", low=0, high=1)
+    entropy_weight: float = setting(0.0, doc="The bonus for the policy's entropy.", low=0)
+
+    @property
+    def needs_next_action(self) -> bool:
+        return True
+
+
+class Metrics(NamedTuple):
+    """`value_loss` is half the critic's mean squared error."""
+
+    policy_loss: jax.Array
+    value_loss: jax.Array
+    entropy: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A fresh policy and critic."""
+    policy_key, critic_key = jax.random.split(key)
+    inputs = config.inputs(spec, zeros(spec.obs, 1))
+    policy = config.policy(spec).init(policy_key, inputs)
+    critic = ActionValue(config.torso(spec), spec.action).init(
+        critic_key, inputs, zeros(spec.action, 1)
+    )
+    policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
+    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec)
+
+
+def action_values(
+    params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: Config
+) -> jax.Array:
+    """`Q(s, a)` for a batch. An action beyond its bounds has the value of the bound."""
+    critic = ActionValue(config.torso(spec), spec.action)
+    return critic.apply(params, config.inputs(spec, obs), clip_actions(spec.action, action))
+
+
+def loss(
+    params: PyTree, spec: Spec, batch: Transition, q: jax.Array, target: jax.Array, config: Config
+) -> tuple[jax.Array, Metrics]:
+    """The actor's and the critic's losses on a `[batch]`, with `q` and `target` held fixed."""
+    policy_params, critic_params = params
+    policy = distribution(policy_params, spec, batch.obs, config)
+    policy_loss = -jnp.mean(batch.weights * q * policy.log_prob(batch.action))
+    error = target - action_values(critic_params, spec, batch.obs, batch.action, config)
+    value_loss, entropy = jnp.mean(batch.weights * error**2) / 2, policy.entropy().mean()
+    total = policy_loss + value_loss - config.entropy_weight * entropy
+    return total, Metrics(policy_loss, value_loss, entropy)
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """One step for both networks on a `[time, env, ...]` rollout with `next_action`."""
+    shape, spec = check_batch(batch, state.spec, "time", "env"), state.spec
+    assert state.critic is not None
+    flat = merge_axes(batch)
+    # After a time limit no action is taken, so a sample from the policy stands in.
+    stand_in, _ = act(key, state, flat.next_obs, config)
+    next_action = jax.vmap(jnp.where)(flat.done, stand_in, next_actions(flat))
+    q = action_values(state.critic.params, spec, flat.obs, flat.action, config)
+    next_q = action_values(state.critic.params, spec, flat.next_obs, next_action, config)
+    target = returns.lambda_returns(batch, next_q.reshape(shape), config.gamma, config.td_lambda)
+
+    params = state.policy.params, state.critic.params
+    grads, metrics = jax.grad(loss, has_aux=True)(params, spec, flat, q, target.ravel(), config)
+    policy = optimizers.step(state.policy, grads[0], config, state.steps)
+    critic = optimizers.step(state.critic, grads[1], config, state.steps, config.critic_rate_scale)
+    return State(policy, critic, state.updates + 1, state.steps + q.size, spec), metrics

@@ -1,0 +1,165 @@
+"""REINFORCE (Williams, 1992; Sutton and Barto, 13.3 and 13.4).
+
+Each episode estimates the gradient as `Σ_t c_t (G_t - b_t) ∇ log π(a_t | s_t)`. With reward to go,
+`G_t` is the return from step t and `c_t = gamma**t`. Otherwise it is the whole return, and c is 1.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+
+from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.distributions import Distribution, choose
+from jaxrl.blocks.optimizers import Learner, OptimizerConfig
+from jaxrl.blocks.policies import PolicyConfig
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_episodes, merge_axes
+from jaxrl.errors import InputError
+
+
+class Config(OptimizerConfig, PolicyConfig, EpisodeConfig):
+    """REINFORCE's settings."""
+
+    batch_episodes: int = setting(16, doc="Episodes in each update.", low=1, static=True)
+    reward_to_go: bool = setting(True, doc="Credit an action with only the rewards after it.")
+    discount_weights: bool = setting(
+        True, doc="With reward to go, weight step t by gamma**t, as the exact gradient does."
+    )
+    baseline: Literal["none", "mean", "optimal", "value"] = setting(
+        "mean", doc="What is subtracted from the return."
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        _check_enough(self.batch_episodes, self)
+
+
+class State(struct.PyTreeNode):
+    """`critic` exists for the `value` baseline alone."""
+
+    policy: Learner
+    critic: Learner | None
+    updates: jax.Array
+    steps: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class Metrics(NamedTuple):
+    """`gradient_variance` is over episodes, summed over parameters. One episode gives NaN."""
+
+    gradient_norm: jax.Array
+    gradient_variance: jax.Array
+    value_loss: jax.Array | None
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A fresh policy, close to uniform."""
+    policy_key, critic_key = jax.random.split(key)
+    inputs, critic = config.inputs(spec, zeros(spec.obs, 1)), None
+    if config.baseline == "value":
+        critic = optimizers.learner(config.critic(spec).init(critic_key, inputs), config)
+    policy = optimizers.learner(config.policy(spec).init(policy_key, inputs), config)
+    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec)
+
+
+def distribution(params: PyTree, spec: Spec, obs: PyTree, config: PolicyConfig) -> Distribution:
+    """The policy's distribution over actions for a batch of observations."""
+    return config.policy(spec).apply(params, config.inputs(spec, obs))
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Any, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """Sampled actions. Continuous ones are unclipped, and `update` needs them that way."""
+    return choose(key, distribution(state.policy.params, state.spec, obs, config), greedy), None
+
+
+def episode_gradients(state: State, batch: Transition, config: Config) -> PyTree:
+    """Each episode's estimate of the gradient of the expected return, `[episodes, ...]`."""
+    batch = check_episodes(batch, state.spec)
+    time, episodes = batch.mask.shape
+    _check_enough(episodes, config)
+    gains, weights = returns.to_go(batch.reward, config.gamma), jnp.float32(batch.mask)
+    if not config.reward_to_go:
+        gains = jnp.broadcast_to(gains[0], gains.shape)
+    elif config.discount_weights:
+        weights *= returns.powers(config.gamma, time)[:, None]
+
+    def scores(weights: jax.Array) -> PyTree:
+        """`Σ_t weight_t ∇ log π(a_t | s_t)` for each episode."""
+
+        def weighted(
+            params: PyTree, obs: PyTree, action: jax.Array, weight: jax.Array
+        ) -> jax.Array:
+            return (weight * distribution(params, state.spec, obs, config).log_prob(action)).sum()
+
+        each = jax.vmap(jax.grad(weighted), (None, 1, 1, 1))
+        return each(state.policy.params, batch.obs, batch.action, weights)
+
+    match config.baseline:
+        case "none":
+            return scores(weights * gains)
+        case "mean":
+            running = jnp.float32(batch.mask) if config.reward_to_go else jnp.ones(gains.shape)
+            return scores(weights * (gains - _ratio_of_others(running * gains, running)))
+        case "optimal":  # E[u·h] / E[u·u], where the estimate is h - b u
+            h, u = scores(weights * gains), scores(weights)
+            baseline = _ratio_of_others(
+                jax.vmap(optax.tree.vdot)(u, h), jax.vmap(optax.tree.vdot)(u, u)
+            )
+            return jax.vmap(optax.tree.add_scale)(h, -baseline, u)
+        case "value":
+            assert state.critic is not None
+            return scores(
+                weights * (gains - _values(state.critic.params, state.spec, batch, config))
+            )
+
+
+def value_loss(
+    params: PyTree, spec: Spec, batch: Transition, gains: Any, config: Config
+) -> jax.Array:
+    """Half the critic's mean squared error on the returns to go."""
+    return jnp.mean((gains - _values(params, spec, batch, config)) ** 2, where=batch.mask) / 2
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """One step up the mean gradient of `[time, episode, ...]` with a `mask`."""
+    batch = check_episodes(batch, state.spec)
+    estimates = episode_gradients(state, batch, config)
+    downhill = jax.tree.map(lambda x: -x.mean(0), estimates)
+    variance = optax.tree.sum(jax.tree.map(lambda x: x.var(0, ddof=1), estimates))
+    policy = optimizers.step(state.policy, downhill, config, state.steps)
+    critic, fit = state.critic, None
+    if critic is not None:
+        gains = returns.to_go(batch.reward, config.gamma)
+        fit, grads = jax.value_and_grad(value_loss)(critic.params, state.spec, batch, gains, config)
+        critic = optimizers.step(critic, grads, config, state.steps, config.critic_rate_scale)
+    state = State(policy, critic, state.updates + 1, state.steps + batch.mask.sum(), state.spec)
+    return state, Metrics(optax.tree.norm(downhill), variance, fit)
+
+
+def _values(params: PyTree, spec: Spec, batch: Transition, config: Config) -> jax.Array:
+    inputs = config.inputs(spec, merge_axes(batch.obs))
+    return config.critic(spec).apply(params, inputs).reshape(batch.mask.shape)
+
+
+def _ratio_of_others(top: jax.Array, bottom: jax.Array) -> jax.Array:
+    """`Σ top / Σ bottom` over the other episodes. An episode's own sample would bias it."""
+    others = 1 - jnp.eye(top.shape[-1])
+    top, bottom = (jnp.dot(x, others, precision="highest") for x in (top, bottom))
+    return top / jnp.where(bottom > 0, bottom, 1)
+
+
+def _check_enough(episodes: int, config: Config) -> None:
+    if episodes < 2 and config.baseline in ("mean", "optimal"):
+        raise InputError(
+            f"The {config.baseline} baseline comes from a batch's other episodes, so it needs two. "
+            "Raise batch_episodes, or choose the baseline none or value."
+        )

@@ -1,0 +1,153 @@
+"""One interface to value functions, whether a table, linear features or a network."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.blocks import optimizers, schedules
+from jaxrl.blocks.configs import Config
+from jaxrl.blocks.exploration import value_of
+from jaxrl.blocks.features import Features, Table, is_finite
+from jaxrl.blocks.networks import default_network
+from jaxrl.blocks.optimizers import Learner, OptimizerConfig
+from jaxrl.blocks.policies import Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, batch_shape, zeros
+from jaxrl.blocks.transition import Transition, merge_axes
+from jaxrl.errors import InputError
+
+S = TypeVar("S")
+
+LANES = 32
+
+
+class EstimatorConfig(OptimizerConfig, Config):
+    """Tables and linear features take plain SGD steps on `δ²/2`, as in the textbook."""
+
+    network: Features | nn.Module | None = setting(
+        None,
+        doc="Table(), Aggregation(), TileCoding(), Fourier() or a network. "
+        "By default a table where there are finitely many states.",
+    )
+    learning_rate: float | None = setting(  # type: ignore[assignment]
+        None, doc="The step size α. By default one that suits the network.", low=0
+    )
+    optimizer: Literal["adam", "rmsprop", "sgd"] | Any = setting(
+        None, doc="For a network: adam (the default), rmsprop, sgd, or one from optax."
+    )
+    max_grad_norm: float | None = setting(
+        None, doc="For a network: the norm to clip to.", low=1e-12
+    )
+
+    def runs_per_core(self, spec: Spec) -> int:
+        """A linear update is so small that its overheads dominate, unless runs share them."""
+        features = self.torso(spec)
+        return LANES if isinstance(features, Features) and features.size(spec) <= 2**16 else 1
+
+    def torso(self, spec: Spec) -> Any:
+        if self.network is not None:
+            return self.network
+        return Table() if is_finite(spec) else default_network(spec)
+
+
+class Metrics(NamedTuple):
+    """`td_error` is each sample's target minus its estimate, and `loss` half its mean square."""
+
+    loss: jax.Array
+    td_error: jax.Array
+
+
+class Estimator(NamedTuple):
+    """The functions of a value estimate with `outputs` values for each state."""
+
+    spec: Spec
+    outputs: int
+    config: EstimatorConfig
+
+    @property
+    def is_linear(self) -> bool:
+        return isinstance(self.config.torso(self.spec), Features)
+
+    def init(self, key: jax.Array) -> Learner:
+        """Zeros for linear features, and random weights for a network."""
+        spec, outputs, config = self
+        if not self.is_linear:
+            params = self._network.init(key, config.inputs(spec, zeros(spec.obs, 1)))
+            return optimizers.learner(params, config)
+        if config.optimizer not in (None, "sgd") or config.max_grad_norm is not None:
+            raise InputError(
+                "Tables and linear features use plain SGD: unset optimizer and max_grad_norm."
+            )
+        return Learner(jnp.zeros((config.torso(spec).size(spec), outputs)), None)
+
+    def values(self, params: PyTree, obs: PyTree) -> jax.Array:
+        """`[batch, outputs]`."""
+        if not self.is_linear:
+            return jnp.asarray(self._network.apply(params, self.config.inputs(self.spec, obs)))
+        rows, features = self._active(obs)
+        return (params.at[rows].get(mode="promise_in_bounds") * features[..., None]).sum(1)
+
+    def action_values(self, params: PyTree, obs: PyTree) -> jax.Array:
+        """`values`, with minus infinity for actions that a state does not offer."""
+        q, states = self.values(params, obs), self.spec.states
+        if states is None or states.action_counts is None:
+            return q
+        offered = jnp.array(states.action_counts)[jax.vmap(states.index)(obs)]
+        return jnp.where(np.arange(self.outputs) < offered[:, None], q, -jnp.inf)
+
+    def move_toward(
+        self, learner: Learner, obs: PyTree, action: Any, target: Any, weight: Any, step: Any
+    ) -> tuple[Learner, jax.Array]:
+        """One semi-gradient step toward a batch of targets, and their TD errors before it."""
+        config, weight = self.config, 1.0 if weight is None else weight
+
+        def loss(params: PyTree, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+            error = target - value_of(self.values(params, obs), action)
+            return jnp.mean(weight * error**2) / 2, error
+
+        if not self.is_linear:
+            grads, error = jax.grad(loss, has_aux=True)(learner.params, target)
+            return optimizers.step(learner, grads, config, step), error
+        # The same gradient, written for the few weights where it is not zero.
+        _, error = loss(learner.params, target)
+        rate = (
+            config.torso(self.spec).step_size
+            if config.learning_rate is None
+            else config.learning_rate
+        )
+        if config.decay_steps is not None:
+            rate *= schedules.linear(1.0, 0.0, config.decay_steps, step)
+        rows, features = self._active(obs)
+        change = (rate * weight * error / len(error))[:, None] * features
+        params = learner.params.at[rows, action[:, None]].add(change, mode="promise_in_bounds")
+        return Learner(params, None), error
+
+    def sweep(
+        self,
+        learn: Callable[[S, Any], tuple[S, jax.Array]],
+        state: S,
+        rollout: Transition,
+        *more: Any,
+    ) -> tuple[S, Metrics]:
+        """Learn from `[time, env]` samples: a network from all at once, others one at a time.
+
+        `learn(state, (batch, *more))` returns the new state and the batch's TD errors.
+        """
+        samples = merge_axes((rollout, *more))
+        if not self.is_linear or np.size(rollout.reward) == 1:
+            state, error = learn(state, samples)
+        else:
+            state, error = jax.lax.scan(learn, state, jax.tree.map(lambda x: x[:, None], samples))
+        return state, Metrics(jnp.mean(error**2) / 2, error.reshape(np.shape(rollout.reward)))
+
+    @property
+    def _network(self) -> Head:
+        return Head(self.config.torso(self.spec), self.outputs)
+
+    def _active(self, obs: PyTree) -> tuple[jax.Array, jax.Array]:
+        batch_shape("obs", self.spec.obs, obs, ("batch",))
+        return jax.vmap(lambda one: self.config.torso(self.spec).active(self.spec, one))(obs)

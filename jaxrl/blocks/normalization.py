@@ -1,0 +1,102 @@
+"""Running means and variances, as part of a train state."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.blocks.configs import Config
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree
+from jaxrl.blocks.transition import Transition
+from jaxrl.errors import InputError
+
+CLIP = 10.0  # standard deviations
+
+
+class Moments(NamedTuple):
+    """Of everything seen so far. Before any data they leave values unchanged."""
+
+    mean: jax.Array
+    variance: jax.Array
+    seen: jax.Array
+
+    @property
+    def std(self) -> jax.Array:
+        return jnp.sqrt(self.variance + 1e-8)
+
+
+def init(example: jax.Array) -> Moments:
+    """Moments for values like those in the batch `example`."""
+    return Moments(jnp.zeros(example.shape[1:]), jnp.ones(example.shape[1:]), jnp.float32(0))
+
+
+def update(moments: Moments, batch: jax.Array) -> Moments:
+    """Merge in a batch (Chan et al., 1979)."""
+    seen = moments.seen + len(batch)
+    share, shift = len(batch) / seen, batch.mean(0) - moments.mean
+    variance = (
+        (1 - share) * moments.variance + share * batch.var(0) + share * (1 - share) * shift**2
+    )
+    return Moments(moments.mean + share * shift, variance, seen)
+
+
+def standardize(moments: Moments, x: jax.Array) -> jax.Array:
+    """`x` in standard deviations from the mean, clipped."""
+    return jnp.clip((x - moments.mean) / moments.std, -CLIP, CLIP)
+
+
+class NormalizerConfig(Config):
+    """What a `Normalizer` tracks."""
+
+    normalize_obs: bool = setting(False, doc="Standardize observations by their running moments.")
+    normalize_rewards: bool = setting(
+        False, doc="Divide rewards by the running spread of the discounted return."
+    )
+
+
+class Normalizer(NamedTuple):
+    """The statistics of observations and returns, or None for those that are off."""
+
+    obs: list[Moments] | None
+    returns: Moments | None
+    running_return: jax.Array | None  # of each environment's episode so far
+
+    @property
+    def reward_scale(self) -> Any:
+        """What rewards are divided by. Returns that have not varied yet leave them as they are."""
+        return (
+            1.0
+            if self.returns is None
+            else jnp.where(self.returns.variance > 0, self.returns.std, 1)
+        )
+
+    def standardize(self, inputs: PyTree) -> PyTree:
+        """A network's inputs, standardized if that is on."""
+        leaves, structure = jax.tree.flatten(inputs)
+        return structure.unflatten(map(standardize, self.obs, leaves)) if self.obs else inputs
+
+
+def normalizer(inputs: PyTree, config: NormalizerConfig) -> Normalizer:
+    """A normalizer for batches like `inputs` that has seen nothing."""
+    obs = [*map(init, jax.tree.leaves(inputs))] if config.normalize_obs else None
+    running = jnp.zeros(config.num_envs) if config.normalize_rewards else None
+    return Normalizer(obs, None if running is None else init(running), running)
+
+
+def observe(old: Normalizer, inputs: PyTree, rollout: Transition, config: Config) -> Normalizer:
+    """Merge in a `[time, env]` rollout, whose observations are the batch `inputs`."""
+    obs = [*map(update, old.obs, jax.tree.leaves(inputs))] if old.obs else None
+    if old.returns is None:
+        return old._replace(obs=obs)
+    if rollout.reward.shape[1] != config.num_envs:
+        raise InputError(
+            f"normalize_rewards needs rollouts of num_envs ({config.num_envs}) environments."
+        )
+
+    def accumulate(running: Any, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        running = config.gamma * running + step[0]
+        return jnp.where(step[1], 0, running), running
+
+    running, seen = jax.lax.scan(accumulate, old.running_return, (rollout.reward, rollout.done))
+    return Normalizer(obs, update(old.returns, seen.ravel()), running)

@@ -1,0 +1,77 @@
+"""The episode loop: a fixed number of whole episodes, then one call of `update`.
+
+An environment that finishes takes the next episode from a queue, so few stand idle. Every episode
+that starts is played to its end, so the batch does not favour short ones.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.blocks.transition import Transition
+from jaxrl.envs.task import Envs, Episodes
+from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, anywhere, learn
+
+
+class _Play(NamedTuple):
+    envs: Envs
+    episode: jax.Array  # of each environment; past the batch's last one when it is idle
+    batch: Transition
+    returns: jax.Array
+    passes: jax.Array
+
+
+def pace(setup: Setup) -> Pace:
+    """An iteration is one batch of episodes, whose length is only known afterwards."""
+    return Pace(setup.config.batch_episodes * setup.horizon, 1, varies=True)
+
+
+def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
+    """Play a `[time, episode]` batch with a mask, and learn from it."""
+    algorithm, task, config, horizon = setup.algorithm, setup.task, setup.config, setup.horizon
+    count, lanes = config.batch_episodes, min(config.num_envs, config.batch_episodes)
+    reset_key, play_key, update_key = jax.random.split(key, 3)
+
+    def step(key: jax.Array, envs: Envs, episode: jax.Array) -> tuple[Envs, Transition, Episodes]:
+        act_key, env_key = jax.random.split(key)
+        if algorithm.act_in_episode is None:
+            action, extras = algorithm.act(act_key, carry.state, envs.obs, config, step=carry.step)
+        else:
+            action, extras = algorithm.act_in_episode(
+                act_key, carry.state, envs.obs, config, episode
+            )
+        envs, transition, so_far = task.step(env_key, envs, action)
+        # An episode that outlasts its own time limit cannot be stored. NaN marks the run diverged.
+        overruns = ~so_far.ended & (so_far.lengths >= horizon)
+        reward = jnp.where(overruns, jnp.nan, transition.reward)
+        transition = transition.replace(reward=reward, extras=extras, mask=jnp.ones(lanes, bool))
+        return envs, transition, so_far._replace(ended=so_far.ended | overruns)
+
+    def play_step(play: _Play) -> _Play:
+        time, busy = play.envs.episode_length, play.episode < count
+        envs, transition, so_far = step(
+            jax.random.fold_in(play_key, play.passes), play.envs, play.episode
+        )
+        batch = jax.tree.map(
+            lambda all_, x: all_.at[time, play.episode].set(x, mode="drop"), play.batch, transition
+        )
+        returns = play.returns.at[play.episode].set(so_far.returns, mode="drop")
+        ended = busy & so_far.ended
+        episode = jnp.where(ended, play.episode.max() + jnp.cumsum(ended), play.episode)
+        return _Play(envs, episode, batch, returns, play.passes + busy.any())
+
+    envs = task.reset(reset_key, lanes, carry.step // lanes)
+    _, one_step, _ = jax.eval_shape(step, key, envs, jnp.arange(lanes))
+    empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
+    play = _Play(envs, jnp.arange(lanes), empty, jnp.zeros(count), jnp.int32(0))
+    play = jax.lax.while_loop(lambda play: anywhere(play.episode < count), play_step, play)
+
+    lengths = play.batch.mask.sum(0)
+    state, updates, sums, _ = learn(update_key, carry.state, play.batch, setup)
+    sums["idle_share"] = updates * (1 - lengths.sum() / (play.passes * lanes))
+    episodes = Episodes(jnp.ones(count, bool), play.returns, lengths)
+    return carry.replace(state=state), Report(lengths.sum(), episodes, updates, sums)
+
+
+LOOP = Loop(pace, lambda key, carry, setup: carry, iterate)
