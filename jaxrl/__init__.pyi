@@ -3,11 +3,15 @@ from .algorithms import cem as cem
 from .algorithms import dqn as dqn
 from .algorithms import dyna as dyna
 from .algorithms import dyna_q as dyna_q
+from .algorithms import ppo as ppo
+from .algorithms import pqn as pqn
 from .algorithms import prediction as prediction
 from .algorithms import q_actor_critic as q_actor_critic
 from .algorithms import q_learning as q_learning
 from .algorithms import reinforce as reinforce
+from .algorithms import sac as sac
 from .algorithms import sarsa as sarsa
+from .algorithms import td3 as td3
 from .algorithms.registry import Algorithm as Algorithm
 from .algorithms.registry import register as register
 from .blocks import replay as replay
@@ -27,6 +31,7 @@ from .blocks.spaces import Spec as Spec
 from .blocks.spaces import States as States
 from .blocks.transition import Transition as Transition
 from .envs import wrappers as wrappers
+from .envs.five_values import FiveValueAdapter as FiveValueAdapter
 from .envs.make import env_names as env_names
 from .envs.make import make_env as make_env
 from .envs.task import env_spec as env_spec

@@ -1,8 +1,10 @@
 """Deep Q-learning (Mnih et al., 2013 and 2015).
 
 `Q(s, a)` moves toward `r + gamma**k * v(s')`, where `Config.target` chooses the estimate `v`.
+With the options that the `rainbow` presets turn on, this is Rainbow (Hessel et al., 2018).
 """
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -11,18 +13,19 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from jaxrl.blocks import optimizers
+from jaxrl.blocks import noisy, optimizers
 from jaxrl.blocks.configs import ReplayConfig
 from jaxrl.blocks.dense import Dense
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.networks import flatten
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
+from jaxrl.blocks.q_heads import HeadConfig
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
 
 
-class Config(EpsilonConfig, OptimizerConfig, ReplayConfig):
+class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
     """DQN's settings. They combine freely."""
 
     target: Literal["max", "double", "clipped", "two_estimators"] = setting(
@@ -31,7 +34,8 @@ class Config(EpsilonConfig, OptimizerConfig, ReplayConfig):
     target_period: int = setting(100, doc="Updates between target syncs.", low=1)
     tau: float = setting(1.0, doc="Polyak weight of a sync; 1 is a hard copy.", low=0, high=1)
     dueling: bool = setting(False, doc="Split Q into a state value and advantages.")
-    loss: Literal["huber", "mse"] = setting("huber", doc="The penalty on a TD error.")
+    noisy: bool = setting(False, doc="Explore by learned noise on the dense layers' weights.")
+    noise_scale: float = setting(0.5, doc="That noise's first scale.", low=0)
 
 
 class State(struct.PyTreeNode):
@@ -45,27 +49,32 @@ class State(struct.PyTreeNode):
 
 
 class Metrics(NamedTuple):
-    """`td_error` is each sample's target minus its Q-value."""
+    """For each sample, `td_error` is its target minus its Q-value, and `priority` its surprise."""
 
     loss: jax.Array
     q_value: jax.Array
     td_error: jax.Array
+    priority: jax.Array
 
 
 class QNetwork(nn.Module):
-    """Action values on top of any torso."""
+    """`[*atoms, batch, actions]` on top of any torso. A scalar head has no `atoms`."""
 
     torso: nn.Module
     num_actions: int
     dueling: bool
+    atoms: tuple[int, ...] = ()
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
         features = flatten(self.torso(inputs))
-        q = Dense(self.num_actions, name="q")(features)
-        if self.dueling:
-            return Dense(1, name="value")(features) + q - q.mean(-1, keepdims=True)
-        return q
+
+        def layer(name: str, width: int) -> jax.Array:
+            output = Dense(math.prod(self.atoms) * width, name=name)(features)
+            return jnp.moveaxis(output.reshape(-1, *self.atoms, width), 0, -2)
+
+        q = layer("q", self.num_actions)
+        return layer("value", 1) + q - q.mean(-1, keepdims=True) if self.dueling else q
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -73,15 +82,16 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     count = 2 if config.target in ("clipped", "two_estimators") else 1
     inputs = config.inputs(spec, zeros(spec.obs, 1))
     params = tuple(_network(spec, config).init(k, inputs) for k in jax.random.split(key, count))
+    if config.noisy:
+        params = tuple(noisy.with_scales(one, config.noise_scale) for one in params)
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
-    return State(
-        params, target_params, optimizers.learner(params, config).opt_state, jnp.int32(0), spec
-    )
+    opt_state = optimizers.learner(params, config).opt_state
+    return State(params, target_params, opt_state, jnp.int32(0), spec)
 
 
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
-    """Action values, `[batch, actions]`. Two networks give their mean."""
-    return _each_q(state.params, state.spec, obs, config).mean(0)
+    """Action values, `[batch, actions]`, without any noise. Two networks give their mean."""
+    return config.q_head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
 
 
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
@@ -93,42 +103,47 @@ def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, PyTree]:
     """ε-greedy actions. With `two_estimators`, `extras` says which network will learn from each."""
-    action = epsilon_greedy(key, q_values(state, obs, config), config.epsilon(step, greedy))
-    if config.target == "two_estimators":
-        # Tossed once, here: a toss at each replay would show both networks the same noise.
-        return action, {
-            "learner": jax.random.bernoulli(jax.random.fold_in(key, 1), 0.5, action.shape)
-        }
-    return action, None
+    params = _noised(jax.random.fold_in(key, 2), state.params, config, jnp.where(greedy, 0.0, 1.0))
+    q = q_values(state.replace(params=params), obs, config)
+    action = epsilon_greedy(key, q, config.epsilon(step, greedy))
+    if config.target != "two_estimators":
+        return action, None
+    # Tossed once, here: a toss at each replay would show both networks the same rewards.
+    return action, {"learner": jax.random.bernoulli(jax.random.fold_in(key, 1), 0.5, action.shape)}
+
+
+def outputs(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config) -> jax.Array:
+    """Each network's output: `[networks, batch, actions]`, after any axis of atoms."""
+    network, inputs = _network(spec, config), config.inputs(spec, obs)
+    return jnp.stack([network.apply(one, inputs) for one in params], -3)
 
 
 def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
-    """What each network should predict for each sample, `[networks, batch]`."""
-    online = _each_q(state.params, state.spec, batch.next_obs, config)
-    frozen = _each_q(state.target_params, state.spec, batch.next_obs, config)
-    match config.target:
-        case "max":
-            next_value = frozen.max(-1)
-        case "double":
-            next_value = value_of(frozen, online.argmax(-1))
-        case "two_estimators":
-            next_value = value_of(frozen[::-1], online.argmax(-1))
-        case "clipped":
-            next_value = value_of(frozen, online.argmax(-1)).min(0)
-    target = batch.reward + batch.discount(config.gamma) * next_value
-    return jnp.broadcast_to(target, online.shape[:2])
+    """What each network should predict for each sample: `[networks, batch]`, after any atoms."""
+    head = config.q_head
+    online = outputs(state.params, state.spec, batch.next_obs, config)
+    frozen = outputs(state.target_params, state.spec, batch.next_obs, config)
+    choice = head.mean(frozen if config.target == "max" else online).argmax(-1)
+    next_value = value_of(frozen, choice)
+    if config.target == "two_estimators":  # each network's choice, valued by the other
+        next_value = value_of(jnp.flip(frozen, -3), choice)
+    if config.target == "clipped":  # the lower of the two, for both
+        other = jnp.flip(next_value, -2)
+        next_value = jnp.where(head.mean(other) < head.mean(next_value), other, next_value)
+    return head.backup(next_value, batch.reward, batch.discount(config.gamma))
 
 
 def loss(
     params: PyTree, state: State, batch: Transition, targets: jax.Array, config: Config
 ) -> tuple[jax.Array, Metrics]:
-    """The weighted mean penalty on `targets - Q(s, a)`."""
-    q = value_of(_each_q(params, state.spec, batch.obs, config), batch.action)
-    error = targets - q
-    penalty = optax.huber_loss(error) if config.loss == "huber" else error**2
-    share = _shares(batch, len(params), config)
-    total = jnp.mean((share * penalty).sum(0) * batch.weights)
-    return total, Metrics(total, q.mean(), (share * error).sum(0))
+    """The weighted mean penalty on the difference between `targets` and `Q(s, a)`."""
+    head, share = config.q_head, _shares(batch, len(params), config)
+    q = value_of(outputs(params, state.spec, batch.obs, config), batch.action)
+    total = jnp.mean(batch.weights * (share * head.penalty(q, targets)).sum(0))
+    error, priority = head.mean(targets) - head.mean(q), head.priority(q, targets)
+    return total, Metrics(
+        total, head.mean(q).mean(), (share * error).sum(0), (share * priority).sum(0)
+    )
 
 
 def update(
@@ -136,8 +151,17 @@ def update(
 ) -> tuple[State, Metrics]:
     """One gradient step on a `[batch, ...]` of transitions, then a target sync if one is due."""
     check_batch(batch, state.spec, "batch")
-    targets = td_targets(state, batch, config)
-    grads, metrics = jax.grad(loss, has_aux=True)(state.params, state, batch, targets, config)
+    choice_key, target_key, loss_key = jax.random.split(key, 3)  # for noisy layers alone
+    noised = state.replace(
+        params=_noised(choice_key, state.params, config),
+        target_params=_noised(target_key, state.target_params, config),
+    )
+    targets = td_targets(noised, batch, config)
+
+    def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
+        return loss(_noised(loss_key, params, config), state, batch, targets, config)
+
+    grads, metrics = jax.grad(objective, has_aux=True)(state.params)
     return apply_gradients(state, grads, config), metrics
 
 
@@ -151,12 +175,14 @@ def apply_gradients(state: State, grads: PyTree, config: Config) -> State:
 
 
 def _network(spec: Spec, config: Config) -> QNetwork:
-    return QNetwork(config.torso(spec), spec.num_actions, config.dueling)
+    return QNetwork(config.torso(spec), spec.num_actions, config.dueling, config.q_head.shape)
 
 
-def _each_q(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    network, inputs = _network(spec, config), config.inputs(spec, obs)
-    return jnp.stack([jnp.asarray(network.apply(one, inputs)) for one in params])
+def _noised(key: jax.Array, params: PyTree, config: Config, amount: Any = 1.0) -> PyTree:
+    if not config.noisy:
+        return params
+    keys = jax.random.split(key, len(params))
+    return tuple(noisy.perturbed(*pair, amount) for pair in zip(keys, params, strict=True))
 
 
 def _shares(batch: Transition, networks: int, config: Config) -> Any:

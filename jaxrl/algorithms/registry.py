@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl.algorithms import BUILT_IN
+from jaxrl.algorithms import BUILT_IN, VARIANTS
 from jaxrl.blocks.configs import Config
 from jaxrl.errors import InputError, unknown
 
@@ -40,20 +40,23 @@ def register(algorithm: Algorithm) -> None:
                 f"{algorithm.name!r} clashes with {other.name!r}. "
                 "Give your algorithm its own name and its own Config class."
             )
+    if not algorithm.name.isidentifier() or algorithm.name in VARIANTS:
+        raise InputError(f"Name your algorithm like a Python module, not {algorithm.name!r}.")
     _registered[algorithm.name] = algorithm
 
 
 def names() -> list[str]:
-    """The names of all registered algorithms."""
-    return list(_registered)
+    """The names of all registered algorithms, and of their variants."""
+    return [*_registered, *VARIANTS]
 
 
 def find(config: Config | str) -> Algorithm:
     """The algorithm with this name, or the one that this config belongs to."""
     if isinstance(config, str):
-        if config.replace("-", "_") not in _registered:
-            raise unknown("algorithm", config, _registered)
-        return _registered[config.replace("-", "_")]
+        name = VARIANTS.get(config, config.replace("-", "_"))
+        if name not in _registered:
+            raise unknown("algorithm", config, names())
+        return _registered[name]
     by_config = {algorithm.Config: algorithm for algorithm in _registered.values()}
     for cls in type(config).__mro__:
         if cls in by_config:

@@ -48,6 +48,12 @@ class ReplayConfig(Config):
         1_000, doc="Environment steps before the first update.", low=0, static=True
     )
     n_step: int = setting(1, doc="Rewards summed before bootstrapping.", low=1, static=True)
+    prioritized: bool = setting(False, doc="Replay transitions with large errors more often.")
+    priority_exponent: float = setting(0.5, doc="The α of a priority, |error|**α.", low=0, high=1)
+    importance_start: float = setting(0.4, doc="The first β of importance weights.", low=0, high=1)
+    importance_steps: int = setting(
+        100_000, doc="Environment steps over which β rises to 1.", low=0, duration=True
+    )
 
     def validate(self) -> None:
         super().validate()

@@ -74,8 +74,12 @@ class ConvNet(nn.Module):
         for channels, kernel, stride in zip(*layers, strict=True):
             if kernel > min(x.shape[1:3]):
                 raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
-            x = _activate(self, Dense(channels)(patches(x, kernel, stride)))
+            x = _activate(self, Conv(channels)(patches(x, kernel, stride)))
         return x
+
+
+class Conv(Dense):
+    """A dense layer over `patches`. Its name tells it from the others, as noisy layers must."""
 
 
 def patches(images: jax.Array, kernel: int, stride: int) -> jax.Array:

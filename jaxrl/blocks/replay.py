@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.blocks import returns
+from jaxrl.blocks import returns, sum_tree
 from jaxrl.blocks.settings import checked_number, is_traced
 from jaxrl.blocks.spaces import PyTree, Space, Spec
 from jaxrl.blocks.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
+
+MIN_PRIORITY = 1e-6  # so that every transition can still be drawn
 
 
 class Ring(struct.PyTreeNode):
@@ -25,6 +27,8 @@ class Ring(struct.PyTreeNode):
     data: Transition
     cursor: jax.Array  # the row to write next
     filled: jax.Array  # how many rows hold real transitions
+    priorities: sum_tree.Tree | None
+    max_priority: jax.Array | None  # the highest so far, which new transitions get
     spec: Spec = struct.field(pytree_node=False)
     rows: int = struct.field(pytree_node=False)
     num_envs: int = struct.field(pytree_node=False)
@@ -35,7 +39,9 @@ class Ring(struct.PyTreeNode):
         return self.filled * self.num_envs
 
 
-def init(spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None) -> Ring:
+def init(
+    spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None, prioritized: bool = False
+) -> Ring:
     """An empty ring for `capacity` transitions, rounded up to a multiple of `num_envs`.
 
     Observations keep the dtype of their space, and `bool` takes one bit. To store `extras`, give
@@ -47,7 +53,8 @@ def init(spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None) ->
     data = jax.tree.map(
         lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), _packed(example, spec)
     )
-    return Ring(data, jnp.int32(0), jnp.int32(0), spec, rows, num_envs)
+    priorities = (sum_tree.init(rows * num_envs), jnp.float32(1)) if prioritized else (None, None)
+    return Ring(data, jnp.int32(0), jnp.int32(0), *priorities, spec, rows, num_envs)
 
 
 def add(ring: Ring, step: Transition) -> Ring:
@@ -66,6 +73,9 @@ def add(ring: Ring, step: Transition) -> Ring:
         start = ring.cursor * ring.num_envs
         return jax.lax.dynamic_update_slice_in_dim(stored, new.astype(stored.dtype), start, 0)
 
+    if ring.priorities is not None:
+        index = ring.cursor * ring.num_envs + jnp.arange(ring.num_envs)
+        ring = ring.replace(priorities=sum_tree.assign(ring.priorities, index, ring.max_priority))
     return ring.replace(
         data=jax.tree.map(write, ring.data, _packed(step, ring.spec)),
         cursor=(ring.cursor + 1) % ring.rows,
@@ -83,9 +93,38 @@ def sample(
     key: jax.Array, ring: Ring, batch_size: int, n_step: int = 1, gamma: Any = None
 ) -> Transition:
     """Draw transitions uniformly, with replacement. See `take` for `n_step` and `gamma`."""
-    if not is_traced(ring.filled) and int(np.asarray(ring.filled)) == 0:
-        raise InputError("The replay ring is empty. Add transitions before sampling.")
+    _refuse_empty(ring)
     return take(ring, jax.random.randint(key, (batch_size,), 0, ring.size), n_step, gamma)
+
+
+def sample_by_priority(
+    key: jax.Array, ring: Ring, batch_size: int, beta: Any, n_step: int = 1, gamma: Any = None
+) -> tuple[Transition, jax.Array]:
+    """Draw one transition from each equal share of the total priority (Schaul et al., 2016).
+
+    Returns:
+        The batch, whose `weight` is `(size * probability) ** -beta` over the batch's largest, and
+        its positions, for `set_priorities`.
+    """
+    _refuse_empty(ring)
+    tree = _tree(ring)
+    index = sum_tree.find(
+        tree, (jnp.arange(batch_size) + jax.random.uniform(key, (batch_size,))) / batch_size
+    )
+    weight = (tree[-1][index].min() / tree[-1][index]) ** beta
+    return take(ring, index, n_step, gamma).replace(weight=weight), index
+
+
+def set_priorities(
+    ring: Ring, index: jax.Array, error: jax.Array, alpha: Any, where: Any = True
+) -> Ring:
+    """Give the transitions at `index` the priority `|error| ** alpha`, unless `where` is false."""
+    if jnp.shape(error) != jnp.shape(index):
+        raise InputError(f"error must have the shape of index, {list(jnp.shape(index))}.")
+    tree = _tree(ring)
+    new = jnp.where(where, (jnp.abs(error) + MIN_PRIORITY) ** alpha, tree[-1][index])
+    highest = jnp.maximum(ring.max_priority, new.max())
+    return ring.replace(priorities=sum_tree.assign(tree, index, new), max_priority=highest)
 
 
 def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Transition:
@@ -112,6 +151,17 @@ def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Tr
             obs=batch.obs, action=batch.action, extras=batch.extras, reward=reward, steps=steps
         )
     return _map_observations(_unpack, batch, ring.spec)
+
+
+def _refuse_empty(ring: Ring) -> None:
+    if not is_traced(ring.filled) and int(ring.filled) == 0:
+        raise InputError("The replay ring is empty. Add transitions before sampling.")
+
+
+def _tree(ring: Ring) -> sum_tree.Tree:
+    if ring.priorities is None:
+        raise InputError("This ring has no priorities. Make it with replay.init(prioritized=True).")
+    return ring.priorities
 
 
 def _map_observations(convert: Any, batch: Transition, spec: Spec) -> Transition:

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from gymnax.environments import bsuite, environment, minatar, misc, spaces
+from gymnax.environments import bsuite, environment, minatar, misc
 
 from jaxrl.blocks.settings import is_traced
 from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, clip_actions, zeros
 from jaxrl.blocks.transition import Transition
 from jaxrl.envs.finite import known_states
+from jaxrl.envs.five_values import FiveValueAdapter
 from jaxrl.envs.make import NO_LIMIT, make_env
 from jaxrl.envs.wrappers import ActionRepeat, Wrapper, layers, own_reward
 from jaxrl.errors import InputError
@@ -64,13 +65,14 @@ class Task(struct.PyTreeNode):
     @property
     def time_limit(self) -> int | None:
         """The most steps that an episode can take, if that is known."""
-        limit = getattr(self.params, "max_steps_in_episode", NO_LIMIT)
-        if is_traced(limit) or limit >= NO_LIMIT:
-            return None
-        for layer in layers(self.env):
-            if isinstance(layer, ActionRepeat):
-                limit = np.ceil(limit / layer.repeats)
-        return int(np.ceil(limit))
+        limit = getattr(self.params, "max_steps_in_episode", None)
+        for layer in reversed(layers(self.env)):
+            limit = layer.time_limit if isinstance(layer, FiveValueAdapter) else limit
+            if isinstance(layer, ActionRepeat) and limit is not None and not is_traced(limit):
+                limit = limit if limit >= NO_LIMIT else limit / layer.repeats
+        return (
+            None if limit is None or is_traced(limit) or limit >= NO_LIMIT else int(np.ceil(limit))
+        )
 
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
@@ -120,7 +122,7 @@ def make_task(env: Env) -> Task:
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")):
         raise InputError(f"env must be a name or a gymnax (env, params) pair, not {env!r}.")
     raw, params = pair
-    params = raw.default_params if params is None else params
+    params = getattr(raw, "default_params", None) if params is None else params
     known = params
     if any(map(is_traced, jax.tree.leaves(params))):  # spaces need values: defaults stand in
         known = jax.tree.map(
@@ -151,6 +153,11 @@ def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) 
         return env.step(key, env.reset(key, params)[1], zeros(action), params)
 
     step = jax.eval_shape(first_step, jax.tree.unflatten(structure, shapes))
+    if len(step) == 5:
+        raise InputError(
+            "This environment's step returns five values, so its done may be a termination or a "
+            "time limit. Say which with jaxrl.FiveValueAdapter(env, time_limit=..., resets_on_done=...)."
+        )
     if len(step) != 6 or "final_observation" not in step[-1]:
         raise InputError(
             "step must return (obs, state, reward, terminated, truncated, info), with "
@@ -160,9 +167,9 @@ def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) 
 
 
 def _action_space(declared: Any) -> Space:
-    if isinstance(declared, spaces.Discrete):
+    if hasattr(declared, "n"):  # by their attributes, since other suites have their own classes
         return Discrete(int(declared.n))
-    if isinstance(declared, spaces.Box):
+    if hasattr(declared, "low"):
         return Box(declared.low, declared.high, declared.shape)
     raise InputError(f"The action space must be gymnax's Discrete or Box, not {declared!r}.")
 
@@ -172,9 +179,9 @@ def _observation_space(declared: Any, obs: PyTree, binary: bool) -> PyTree:
     if isinstance(obs, jax.ShapeDtypeStruct):
         if binary or obs.dtype == bool:
             return Box(0, 1, obs.shape, bool)
-        if isinstance(declared, spaces.Discrete) and obs.shape == ():
+        if hasattr(declared, "n") and obs.shape == ():
             return Discrete(int(declared.n))
-        if isinstance(declared, spaces.Box) and tuple(declared.shape) == obs.shape:
+        if hasattr(declared, "low") and tuple(declared.shape) == obs.shape:
             return Box(declared.low, declared.high, obs.shape, obs.dtype)
         return Box(-np.inf, np.inf, obs.shape, obs.dtype)
 

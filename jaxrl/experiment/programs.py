@@ -98,7 +98,10 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         )
 
     def submit(function: Any, each: tuple[Any, ...], *shared: Any, donate: Any = ()) -> Any:
-        mapped = jax.jit(_over_runs(function, len(each), width), donate_argnums=donate)
+        mapped = jax.jit(
+            _over_runs(function, len(each), width > 1 or device.platform != "cpu"),
+            donate_argnums=donate,
+        )
         lowered = mapped.lower(*placed(each, width), *placed(shared))
         return pool.submit(lowered.compile, COMPILER_OPTIONS.get(device.platform))
 
@@ -110,12 +113,12 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     return Programs(start.result(), advance.result(), score and score.result())
 
 
-def _over_runs(function: Callable[..., Any], mapped: int, width: int) -> Callable[..., Any]:
-    """Map the first arguments over their leading axis. A single run needs no `vmap`."""
+def _over_runs(function: Callable[..., Any], mapped: int, batched: bool) -> Callable[..., Any]:
+    """Map the first arguments over their leading axis. On CPU, one run is faster without `vmap`."""
 
     def runs(*arguments: Any) -> Any:
         each, shared = arguments[:mapped], arguments[mapped:]
-        if width > 1:
+        if batched:
             return jax.vmap(lambda one: function(*one, *shared))(each)
         only = jax.tree.map(lambda x: x.reshape(x.shape[1:]), each)
         return jax.tree.map(lambda x: x[None], function(*only, *shared))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.blocks import replay
+from jaxrl.blocks import replay, schedules
 from jaxrl.blocks.configs import ReplayConfig
 from jaxrl.envs.task import Episodes
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn, repeat
@@ -33,7 +33,9 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
     _, extras = jax.eval_shape(
         lambda: setup.algorithm.act(key, carry.state, carry.envs.obs, config)
     )
-    ring = replay.init(setup.task.spec, config.buffer_size, config.num_envs, extras)
+    ring = replay.init(
+        setup.task.spec, config.buffer_size, config.num_envs, extras, config.prioritized
+    )
     rounds = pace(setup).warm_up // config.num_envs
     return jax.lax.fori_loop(0, rounds, warm_up, carry.replace(memory=ring))
 
@@ -78,8 +80,16 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
     """One call of `update`, which leaves no trace unless it is `due`."""
     config, ring = setup.config, carry.memory
     sample_key, update_key = jax.random.split(key)
-    batch = replay.sample(sample_key, ring, config.batch_size, config.n_step, config.gamma)
+    window = config.n_step, config.gamma
+    if config.prioritized:
+        beta = schedules.linear(config.importance_start, 1.0, config.importance_steps, carry.step)
+        batch, index = replay.sample_by_priority(sample_key, ring, config.batch_size, beta, *window)
+    else:
+        batch = replay.sample(sample_key, ring, config.batch_size, *window)
     state, made, sums, metrics = learn(update_key, carry.state, batch, setup)
+    if config.prioritized:
+        error = jax.lax.stop_gradient(metrics.get("priority", metrics.get("td_error")))
+        ring = replay.set_priorities(ring, index, error, config.priority_exponent, where=due)
     tally = (jnp.int32(made), sums)
     if due is not True:
         state = jax.tree.map(lambda new, old: jnp.where(due, new, old), state, carry.state)

@@ -1,7 +1,7 @@
 """Tuned settings for known environments, and defaults for each kind of environment.
 
 Each algorithm has a TOML file here. An environment takes the first table whose name matches its
-own, as a shell pattern, or else the first that names its kind.
+own, as a shell pattern, or else the first that names its kind. Keys above the tables apply to all.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import jax
 from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
 from jaxrl.blocks.configs import Config
+from jaxrl.blocks.features import is_finite
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
 from jaxrl.blocks.spaces import Box
 from jaxrl.envs.task import Env, Task, make_task
@@ -39,7 +40,7 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     not stop early. Fewer steps give the start of the preset's run.
     """
     found, task = registry.find(algorithm), make_task(env)
-    source, table = _table(found.name, task)
+    source, table = _table(algorithm.replace("-", "_"), task)
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
     steps = own_steps if steps is None else checked_number("steps", steps, int, low=1)
     values = notation.read(table)
@@ -63,15 +64,17 @@ def resolve(config: Config | str, env: Env, steps: int | None) -> Preset:
 def _table(algorithm: str, task: Task) -> tuple[str, dict[str, Any]]:
     file = resources.files(__name__) / f"{algorithm}.toml"
     tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+    common = {key: tables.pop(key) for key in [*tables] if not isinstance(tables[key], dict)}
     for pattern, table in tables.items():
         if fnmatch.fnmatchcase(task.name, pattern):
-            return f"the preset for {pattern}", table
+            return f"the preset for {pattern}", common | table
     is_kind = {
+        "finite states": is_finite(task.spec),
         "image observations": any(len(x.shape) == 3 for x in jax.tree.leaves(task.spec.obs)),
         "continuous actions": isinstance(task.spec.action, Box),
         "discrete actions": not isinstance(task.spec.action, Box),
     }
     for kind, table in tables.items():
         if is_kind.get(kind):
-            return f"the defaults for {kind}", table
-    return "the algorithm's defaults", {}
+            return f"the defaults for {kind}", common | table
+    return "the algorithm's defaults", common

@@ -1,0 +1,67 @@
+"""Proximal policy optimization (Schulman et al., 2017).
+
+A2C's actor and critic make several passes over each rollout. The actor climbs
+`min(ρ A, clip(ρ, 1 - ε, 1 + ε) A)`, where `ρ = π(a | s) / π_old(a | s)`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms import a2c
+from jaxrl.algorithms.a2c import Metrics, Samples, State, distribution, init, value
+from jaxrl.blocks.distributions import choose
+from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec
+from jaxrl.blocks.transition import Transition
+from jaxrl.errors import InputError
+
+__all__ = ["Config", "Metrics", "State", "act", "init", "loss", "update", "value"]
+
+
+class Config(a2c.Config, MinibatchConfig):
+    """PPO's settings."""
+
+    clip_range: float = setting(0.2, doc="How far the ratio ρ may move from 1.", low=0)
+    rollout_length: int = setting(
+        64, doc="Steps of each environment in a rollout.", low=1, static=True
+    )
+    normalize_advantages: bool = setting(True, doc="Standardize each minibatch's advantages.")
+    max_grad_norm: float | None = setting(
+        0.5, doc="Each network's largest gradient norm.", low=1e-12
+    )
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Sampled, unclipped actions, and their log-probabilities as `extras`."""
+    policy = distribution(state, obs, config)
+    action = choose(key, policy, greedy)
+    return action, {"log_prob": policy.log_prob(action)}
+
+
+def loss(params: PyTree, spec: Spec, samples: Samples, config: Config) -> tuple[jax.Array, Metrics]:
+    """A2C's loss, with the clipped objective for the actor."""
+
+    def clipped(log_prob: jax.Array, advantage: jax.Array) -> jax.Array:
+        ratio = jnp.exp(log_prob - samples.extras["log_prob"])
+        bounded = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
+        return jnp.minimum(ratio * advantage, bounded * advantage)
+
+    return a2c.actor_critic_loss(params, spec, samples, config, clipped)
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """`epochs` shuffled passes over a `[time, env, ...]` rollout with `act`'s extras."""
+    samples, normalizer = a2c.prepare(state, batch, config)
+    if jnp.shape((batch.extras or {}).get("log_prob", 0)) != batch.reward.shape:
+        raise InputError("ppo needs batch.extras['log_prob'] as [time, env], which act returns.")
+    learn = functools.partial(a2c.learn, config=config, loss=loss)
+    state, metrics = run_epochs(key, learn, state, samples, config)
+    return state.replace(normalizer=normalizer, steps=state.steps + batch.reward.size), metrics

@@ -1,0 +1,104 @@
+"""The parallelised Q-network (Gallici et al., 2025).
+
+Q(λ) on rollouts of many environments. Layer normalization keeps it stable without replay or a
+target network.
+"""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
+from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
+from jaxrl.blocks.networks import default_network
+from jaxrl.blocks.optimizers import Learner, OptimizerConfig
+from jaxrl.blocks.policies import Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_batch, merge_axes
+
+
+class Config(EpsilonConfig, OptimizerConfig, MinibatchConfig):
+    """PQN's settings. The default network has layer normalization, and your own should too."""
+
+    num_envs: int = setting(32, doc="Parallel environments.", low=1, static=True)
+    td_lambda: float = setting(0.65, doc="The λ of Q(λ); 0 is one-step Q-learning.", low=0, high=1)
+
+    def torso(self, spec: Spec) -> nn.Module:
+        return self.network or default_network(spec).clone(layer_norm=True)
+
+
+class State(struct.PyTreeNode):
+    """The one Q-network."""
+
+    q: Learner
+    updates: jax.Array
+    steps: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class Metrics(NamedTuple):
+    """`loss` is half the mean squared error."""
+
+    loss: jax.Array
+    q_value: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """A fresh network."""
+    params = Head(config.torso(spec), spec.num_actions).init(
+        key, config.inputs(spec, zeros(spec.obs, 1))
+    )
+    return State(optimizers.learner(params, config), jnp.int32(0), jnp.int32(0), spec)
+
+
+def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
+    """Action values, `[batch, actions]`."""
+    return _q(state.q.params, state.spec, obs, config)
+
+
+def value(state: State, obs: PyTree, config: Config) -> jax.Array:
+    """The estimate for the best action."""
+    return q_values(state, obs, config).max(-1)
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """ε-greedy actions."""
+    return epsilon_greedy(key, q_values(state, obs, config), config.epsilon(step, greedy)), None
+
+
+def loss(
+    params: PyTree, spec: Spec, batch: Transition, target: jax.Array, config: Config
+) -> tuple[jax.Array, Metrics]:
+    """Half the mean of `(target - Q(s, a))²`."""
+    q = value_of(_q(params, spec, batch.obs, config), batch.action)
+    total = jnp.mean(batch.weights * (target - q) ** 2) / 2
+    return total, Metrics(total, q.mean())
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
+    shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
+    # A step at a time, because a whole rollout's activations would not fit in the cache.
+    next_value = jax.lax.map(lambda obs: value(state, obs, config), batch.next_obs)
+    targets = returns.lambda_returns(batch, next_value, config.gamma, config.td_lambda)
+
+    def learn(state: State, samples: tuple[Transition, jax.Array]) -> tuple[State, Metrics]:
+        grads, metrics = jax.grad(loss, has_aux=True)(state.q.params, state.spec, *samples, config)
+        q = optimizers.step(state.q, grads, config, state.steps)
+        return state.replace(q=q, updates=state.updates + 1), metrics
+
+    state, metrics = run_epochs(key, learn, state, (flat, targets.ravel()), config)
+    return state.replace(steps=state.steps + shape[0] * shape[1]), metrics
+
+
+def _q(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
+    return Head(config.torso(spec), spec.num_actions).apply(params, config.inputs(spec, obs))

@@ -1,0 +1,129 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018 and 2019).
+
+The critics move toward `r + gamma * (min Q̄(s', a') - α log π(a' | s'))`. The actor, a Gaussian
+squashed into the bounds, climbs `min Q(s, a) - α log π(a | s)`, and α holds its entropy at a target.
+"""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.distributions import Gaussian, choose
+from jaxrl.blocks.optimizers import Learner
+from jaxrl.blocks.policies import Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.blocks.twin_critics import Critics, TwinConfig
+
+LOG_STD_RANGE = (-20, 2)
+
+
+class Config(TwinConfig):
+    """SAC's settings. Entropy is that of actions scaled to [-1, 1]."""
+
+    scored_greedily: ClassVar[bool] = False
+
+    initial_temperature: float = setting(1.0, doc="The first weight α of entropy.", low=1e-12)
+    target_entropy: float = setting(-1.0, doc="The entropy to hold, for each action dimension.")
+
+
+class State(struct.PyTreeNode):
+    """The actor, the critics, and the logarithm of α."""
+
+    policy: Learner
+    critics: Critics
+    log_temperature: Learner
+    updates: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+class Metrics(NamedTuple):
+    """`loss` is the critics' mean squared error."""
+
+    loss: jax.Array
+    q_value: jax.Array
+    td_error: jax.Array
+    policy_loss: jax.Array
+    entropy: jax.Array
+    temperature: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """Fresh networks."""
+    policy_key, critics_key = jax.random.split(key)
+    policy = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
+    log_temperature = optimizers.learner(jnp.log(jnp.float32(config.initial_temperature)), config)
+    critics = twin_critics.init(critics_key, spec, config)
+    return State(optimizers.learner(policy, config), critics, log_temperature, jnp.int32(0), spec)
+
+
+def sample(
+    key: jax.Array, params: PyTree, spec: Spec, obs: PyTree, config: Config, greedy: Any = False
+) -> tuple[jax.Array, jax.Array]:
+    """Actions within the bounds, differentiable in `params`, and their log-probabilities."""
+    mean, log_std = jnp.split(_network(spec, config).apply(params, config.inputs(spec, obs)), 2, -1)
+    gaussian = Gaussian(mean, jnp.clip(log_std, *LOG_STD_RANGE))
+    u = choose(key, gaussian, greedy)
+    squeeze = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh²u), without overflow
+    action = spec.bounded_actions.from_unit(jnp.tanh(u).reshape(-1, *spec.action.shape))
+    return action, gaussian.log_prob(u) - squeeze.sum(-1)
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = None, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """The policy's actions, or uniform ones at a `step` before `learning_starts`."""
+    action, _ = sample(key, state.policy.params, state.spec, obs, config, greedy)
+    return config.or_uniform(key, state.spec, action, step, greedy), None
+
+
+def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -> jax.Array:
+    """What both critics should predict."""
+    action, log_prob = sample(key, state.policy.params, state.spec, batch.next_obs, config)
+    q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config).min(0)
+    soft_value = q - jnp.exp(state.log_temperature.params) * log_prob
+    return batch.reward + batch.discount(config.gamma) * soft_value
+
+
+def policy_loss(
+    params: PyTree, key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[jax.Array, jax.Array]:
+    """The mean of `α log π(a | s) - min Q(s, a)`, and the policy's entropy."""
+    action, log_prob = sample(key, params, state.spec, batch.obs, config)
+    q = twin_critics.values(state.critics.online.params, state.spec, batch.obs, action, config).min(
+        0
+    )
+    return jnp.mean(
+        batch.weights * (jnp.exp(state.log_temperature.params) * log_prob - q)
+    ), -log_prob.mean()
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """One step for the critics, the actor and the temperature, on a `[batch, ...]`."""
+    check_batch(batch, state.spec, "batch")
+    (target_key, policy_key), step = jax.random.split(key), config.step_at(state.updates)
+    target = td_target(target_key, state, batch, config)
+    critics, fit = twin_critics.learn(state.critics, state.spec, batch, target, config, step)
+    state = state.replace(critics=twin_critics.sync(critics, config))
+
+    descent = jax.value_and_grad(policy_loss, has_aux=True)
+    (actor_loss, entropy), grads = descent(state.policy.params, policy_key, state, batch, config)
+    # The gradient of `log α * (entropy - target)`: α falls while there is entropy to spare.
+    spare = entropy - config.target_entropy * math.prod(state.spec.action.shape)
+    metrics = Metrics(*fit, actor_loss, entropy, jnp.exp(state.log_temperature.params))
+    return state.replace(
+        policy=optimizers.step(state.policy, grads, config, step),
+        log_temperature=optimizers.step(state.log_temperature, spare, config, step),
+        updates=state.updates + 1,
+    ), metrics
+
+
+def _network(spec: Spec, config: Config) -> Head:
+    return Head(config.torso(spec), 2 * math.prod(spec.bounded_actions.shape))

@@ -1,0 +1,120 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al., 2018).
+
+The critics move toward `r + gamma * min Q̄(s', a')`, where `a'` is the target actor's action plus
+clipped noise. Every `policy_delay` updates the actor climbs the first critic, and the targets move.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.optimizers import Learner
+from jaxrl.blocks.policies import NEAR_ZERO, Head
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.blocks.twin_critics import Critics, TwinConfig
+from jaxrl.blocks.twin_critics import Fit as Metrics
+
+
+class Config(TwinConfig):
+    """TD3's settings. Noise is in units where the action's bounds are -1 and 1."""
+
+    exploration_std: float = setting(0.1, doc="The noise on actions taken.", low=0)
+    smoothing_std: float = setting(0.2, doc="The noise on the target's action.", low=0)
+    smoothing_clip: float = setting(0.5, doc="The most of that noise.", low=0)
+    policy_delay: int = setting(2, doc="Critic updates for each of the actor.", low=1)
+
+
+class State(struct.PyTreeNode):
+    """The actor with its target, and the critics with theirs."""
+
+    policy: Learner
+    target_policy: PyTree
+    critics: Critics
+    updates: jax.Array
+    spec: Spec = struct.field(pytree_node=False)
+
+
+def init(key: jax.Array, spec: Spec, config: Config) -> State:
+    """Fresh networks, with their targets equal to them."""
+    policy_key, critics_key = jax.random.split(key)
+    params = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
+    policy, critics = (
+        optimizers.learner(params, config),
+        twin_critics.init(critics_key, spec, config),
+    )
+    return State(policy, jax.tree.map(jnp.copy, params), critics, jnp.int32(0), spec)
+
+
+def actions(
+    params: PyTree, spec: Spec, obs: PyTree, config: Config, noise: Any = None
+) -> jax.Array:
+    """The actor's actions, plus any `noise`, within the bounds."""
+    unit = jnp.tanh(_network(spec, config).apply(params, config.inputs(spec, obs)))
+    unit = unit.reshape(-1, *spec.action.shape)
+    return spec.bounded_actions.from_unit(unit if noise is None else jnp.clip(unit + noise, -1, 1))
+
+
+def act(
+    key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = None, greedy: Any = False
+) -> tuple[jax.Array, None]:
+    """Noisy actions, or uniform ones at a `step` before `learning_starts`."""
+    shape = (len(jax.tree.leaves(obs)[0]), *state.spec.action.shape)
+    noise = jnp.where(greedy, 0, config.exploration_std) * jax.random.normal(key, shape)
+    action = actions(state.policy.params, state.spec, obs, config, noise)
+    return config.or_uniform(key, state.spec, action, step, greedy), None
+
+
+def value(state: State, obs: PyTree, config: Config) -> jax.Array:
+    """The first critic's estimate for the actor's action."""
+    return _first_q(state.policy.params, state, obs, config)
+
+
+def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -> jax.Array:
+    """What both critics should predict."""
+    noise = config.smoothing_std * jax.random.normal(key, batch.action.shape)
+    noise = jnp.clip(noise, -config.smoothing_clip, config.smoothing_clip)
+    action = actions(state.target_policy, state.spec, batch.next_obs, config, noise)
+    q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config)
+    return batch.reward + batch.discount(config.gamma) * q.min(0)
+
+
+def policy_loss(params: PyTree, state: State, batch: Transition, config: Config) -> jax.Array:
+    """Minus the mean of `Q_1(s, π(s))`."""
+    return -jnp.mean(batch.weights * _first_q(params, state, batch.obs, config))
+
+
+def update(
+    key: jax.Array, state: State, batch: Transition, config: Config
+) -> tuple[State, Metrics]:
+    """One step for the critics on a `[batch, ...]`, and one for the actor if it is due."""
+    check_batch(batch, state.spec, "batch")
+    step, target = config.step_at(state.updates), td_target(key, state, batch, config)
+    critics, metrics = twin_critics.learn(state.critics, state.spec, batch, target, config, step)
+    state = state.replace(critics=critics, updates=state.updates + 1)
+
+    def improve_actor() -> State:
+        grads = jax.grad(policy_loss)(state.policy.params, state, batch, config)
+        policy = optimizers.step(state.policy, grads, config, step)
+        target_policy = optimizers.track(state.target_policy, policy.params, config.tau)
+        return state.replace(
+            policy=policy, target_policy=target_policy, critics=twin_critics.sync(critics, config)
+        )
+
+    return jax.lax.cond(
+        state.updates % config.policy_delay == 0, improve_actor, lambda: state
+    ), metrics
+
+
+def _network(spec: Spec, config: Config) -> Head:
+    return Head(config.torso(spec), math.prod(spec.bounded_actions.shape), NEAR_ZERO)
+
+
+def _first_q(params: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:
+    action = actions(params, state.spec, obs, config)
+    return twin_critics.values(state.critics.online.params[:1], state.spec, obs, action, config)[0]

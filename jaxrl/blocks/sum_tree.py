@@ -1,0 +1,46 @@
+"""Sampling in proportion to changing weights, at a cost that grows with the logarithm of their count.
+
+The tree is a tuple of levels, from the root's children down to the weights. Nodes are wide, because
+one vectorized pass over 16 children costs less than four passes over two.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FAN_OUT = 16
+
+Tree = tuple[jax.Array, ...]
+
+
+def init(size: int) -> Tree:
+    """`size` weights of zero."""
+    groups = -(-size // FAN_OUT)
+    level = jnp.zeros(groups * FAN_OUT)
+    return (level,) if groups == 1 else (*init(groups), level)
+
+
+def assign(tree: Tree, index: jax.Array, weights: jax.Array) -> Tree:
+    """Set some weights. Sums are formed anew from their children, so rounding cannot build up."""
+    level = tree[-1].at[index].set(weights, mode="promise_in_bounds")
+    if len(tree) == 1:
+        return (level,)
+    return (*assign(tree[:-1], index // FAN_OUT, _children(level, index // FAN_OUT).sum(1)), level)
+
+
+def find(tree: Tree, fractions: jax.Array) -> jax.Array:
+    """The weights that lie at these fractions of the way through the total."""
+    node, left = jnp.zeros(len(fractions), jnp.int32), fractions * tree[0].sum()
+    earlier = np.triu(np.ones((FAN_OUT, FAN_OUT), np.float32), 1)
+    for level in tree:
+        children = _children(level, node)
+        before = jnp.dot(children, earlier, precision="highest")
+        # Asking for a positive weight keeps rounding from ever choosing an empty slot.
+        child = jnp.where((before <= left[:, None]) & (children > 0), np.arange(FAN_OUT), 0).max(1)
+        left -= jnp.where(np.arange(FAN_OUT) == child[:, None], before, 0).sum(1)
+        node = node * FAN_OUT + child
+    return node
+
+
+def _children(level: jax.Array, node: jax.Array) -> jax.Array:
+    return level.reshape(-1, FAN_OUT).at[node].get(mode="promise_in_bounds")

@@ -1,0 +1,94 @@
+"""Two action-value networks with Polyak targets, as SAC and TD3 share them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.blocks import optimizers
+from jaxrl.blocks.configs import ReplayConfig
+from jaxrl.blocks.optimizers import Learner, OptimizerConfig
+from jaxrl.blocks.policies import ActionValue
+from jaxrl.blocks.settings import setting
+from jaxrl.blocks.spaces import PyTree, Spec, zeros
+from jaxrl.blocks.transition import Transition
+
+
+class TwinConfig(OptimizerConfig, ReplayConfig):
+    """For off-policy actor-critics with continuous actions."""
+
+    num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
+    replay_ratio: float = setting(
+        1.0, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
+    )
+    tau: float = setting(0.005, doc="The Polyak weight of each target update.", low=0, high=1)
+    max_grad_norm: float | None = setting(None, doc="The norm to clip gradients to.", low=1e-12)
+
+    def or_uniform(
+        self, key: jax.Array, spec: Spec, action: jax.Array, step: Any, greedy: Any
+    ) -> jax.Array:
+        """`action`, or a uniform one while exploring before `learning_starts`. None is no step."""
+        if step is None:
+            return action
+        warming_up = jnp.logical_and(step < self.learning_starts, jnp.logical_not(greedy))
+        return jnp.where(warming_up, spec.action.sample(key, len(action)), action)
+
+
+class Critics(NamedTuple):
+    """Both networks' weights, as pairs."""
+
+    online: Learner
+    target: PyTree
+
+
+class Fit(NamedTuple):
+    """`td_error` is each sample's target minus the critics' mean."""
+
+    loss: jax.Array
+    q_value: jax.Array
+    td_error: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: TwinConfig) -> Critics:
+    """Two fresh networks, with their targets equal to them."""
+    example = config.inputs(spec, zeros(spec.obs, 1)), zeros(spec.action, 1)
+    network = ActionValue(config.torso(spec), spec.bounded_actions)
+    params = tuple(network.init(one, *example) for one in jax.random.split(key))
+    return Critics(optimizers.learner(params, config), jax.tree.map(jnp.copy, params))
+
+
+def values(
+    params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: TwinConfig
+) -> jax.Array:
+    """Each network's `Q(s, a)`, `[networks, batch]`."""
+    network, inputs = ActionValue(config.torso(spec), spec.action), config.inputs(spec, obs)
+    return jnp.stack([network.apply(one, inputs, action) for one in params])
+
+
+def loss(
+    params: PyTree, spec: Spec, batch: Transition, target: jax.Array, config: TwinConfig
+) -> tuple[jax.Array, Fit]:
+    """The squared error, as a mean over samples and both networks."""
+    q = values(params, spec, batch.obs, batch.action, config)
+    total = jnp.mean(batch.weights * (target - q) ** 2)
+    return total, Fit(total, q.mean(), target - q.mean(0))
+
+
+def learn(
+    critics: Critics,
+    spec: Spec,
+    batch: Transition,
+    target: jax.Array,
+    config: TwinConfig,
+    step: Any,
+) -> tuple[Critics, Fit]:
+    """One step of both online networks toward `target`."""
+    grads, fit = jax.grad(loss, has_aux=True)(critics.online.params, spec, batch, target, config)
+    return critics._replace(online=optimizers.step(critics.online, grads, config, step)), fit
+
+
+def sync(critics: Critics, config: TwinConfig) -> Critics:
+    """Move the targets toward the online networks."""
+    return critics._replace(
+        target=optimizers.track(critics.target, critics.online.params, config.tau)
+    )
