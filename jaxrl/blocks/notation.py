@@ -4,13 +4,14 @@ import ast
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jaxrl.blocks.features import Aggregation, Fourier, Table, TileCoding
 from jaxrl.blocks.networks import MLP, ConvNet
+from jaxrl.blocks.settings import Settings, field_types
 from jaxrl.errors import InputError, unknown
 
 NETWORKS: dict[str, Any] = {
@@ -37,15 +38,19 @@ def parse(text: str) -> Any:
     return text
 
 
-def read(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values as a config takes them. TOML has no null, so `"none"` stands for it."""
+def read(values: Mapping[str, Any], settings: type[Settings] | None = None) -> dict[str, Any]:
+    """Plain values as a config takes them.
+
+    TOML has no null, so `"none"` stands for it, unless `settings` has that word as a choice.
+    """
+    types = field_types(settings) if settings else {}
 
     def convert(name: str, value: Any) -> Any:
         if not isinstance(value, str):
             return value
         if value.startswith(CUSTOM):
             raise InputError(f"{name} is a Python object ({value}), which a file cannot hold.")
-        if value == "none":
+        if value == "none" and not any(value in get_args(x) for x in types.get(name, ())):
             return None
         return _read_network(value) if name.endswith("network") else value
 
@@ -64,15 +69,15 @@ def write(value: Any) -> Any:
         return {name: write(item) for name, item in value.items()}
     if type(value) in (list, tuple):
         return [write(item) for item in value]
-    if type(value) in NETWORKS.values() and not getattr(value, "index", None):
-        fields = [f for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
-        arguments = (
-            f"{f.name}={getattr(value, f.name)!r}"
-            for f in fields
-            if getattr(value, f.name) is not None
-        )
-        return f"{type(value).__name__}({', '.join(arguments)})".replace("'", '"')
-    return CUSTOM + getattr(value, "__name__", type(value).__name__)
+    name = getattr(value, "__name__", type(value).__name__)
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return CUSTOM + name
+    # A custom module's fields are spelt out too, so that reopening can tell it from another.
+    built_in = type(value) in NETWORKS.values() and not getattr(value, "index", None)
+    fields = [f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
+    arguments = {key: x for key in fields if (x := getattr(value, key)) is not None}
+    text = ", ".join(f"{key}={x if built_in else write(x)!r}" for key, x in arguments.items())
+    return f"{'' if built_in else CUSTOM}{name}({text})".replace("'", '"')
 
 
 def _read_network(text: str) -> Any:

@@ -15,6 +15,7 @@ import platformdirs
 
 from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
+from jaxrl.blocks.settings import checked_number
 from jaxrl.cli import train_flags
 from jaxrl.envs.make import env_names
 from jaxrl.errors import InputError
@@ -41,26 +42,31 @@ def resume(flags: argparse.Namespace) -> None:
 
 
 def evaluate(flags: argparse.Namespace) -> None:
+    _cache_compilations()
     result = api.load(flags.folder)
-    scores = result.evaluate(flags.run, notation.parse(flags.episodes), flags.seed, flags.greedy)
+    episodes = checked_number("--episodes", notation.parse(flags.episodes), int, low=1)
     greedy = result.experiment["greedy"] if flags.greedy is None else flags.greedy
-    if flags.json:
-        print(json.dumps(_finite({"run": flags.run, "greedy": greedy, **scores})))
-    else:
-        actions = "greedy" if greedy else "sampled"
-        print(f"{result.title}, run {flags.run}, {flags.episodes} episodes, {actions} actions")
-        print("\n".join(f"{name}: {score:.5g}" for name, score in scores.items()))
-    if result.runs.set_index("run")["diverged"][flags.run]:
-        print(f"Run {flags.run} diverged, so these scores mean nothing.", file=sys.stderr)
+    scores = result.evaluate(flags.run, episodes, flags.seed, greedy)
     if flags.gif:
         result.save_gif(flags.gif, flags.run, flags.seed, greedy)
+    row = result.runs.set_index("run").loc[flags.run]
+    steps, diverged = int(row["steps"]), bool(row["diverged"])
+    if flags.json:
+        about = {"run": flags.run, "steps": steps, "diverged": diverged, "episodes": episodes}
+        print(json.dumps(_finite({**about, "greedy": greedy, **scores})))
+    else:
+        how = f"{episodes:,} episodes, {'greedy' if greedy else 'sampled'} actions"
+        print(f"{result.title}, run {flags.run} after {steps:,} steps: {how}")
+        print("\n".join(f"{name}: {report.number(score)}" for name, score in scores.items()))
+    if diverged:
+        print(f"Run {flags.run} diverged, so these scores mean nothing.", file=sys.stderr)
 
 
 def plot(flags: argparse.Namespace) -> None:
     from jaxrl.experiment import plots  # matplotlib is slow to import
 
     results = _load(flags.folders)
-    path = flags.out or Path(flags.folders[0]) / "plot.png"
+    path = flags.out or Path(flags.folders[0]).expanduser() / "plot.png"
     plots.plot(
         results if len(results) > 1 else {"": results.popitem()[1]}, path, flags.kind, flags.metric
     )
@@ -97,7 +103,11 @@ def _prepare(flags: argparse.Namespace) -> None:
     if flags.plot:
         from jaxrl.experiment import plots
 
-        plots.check_path(Path(flags.plot), to_be_made=getattr(flags, "out", None))
+        plots.check_path(Path(flags.plot).expanduser(), to_be_made=getattr(flags, "out", None))
+    _cache_compilations()
+
+
+def _cache_compilations() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl"))
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)

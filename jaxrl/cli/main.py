@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -28,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
         from jaxrl.cli import commands
 
-        commands.COMMANDS[parsed.command](rest if parsed.command == "train" else parsed)
+        with warnings.catch_warnings():  # which puts `showwarning` back afterwards
+            warnings.showwarning = lambda message, *_: print(f"jaxrl: {message}", file=sys.stderr)
+            commands.COMMANDS[parsed.command](rest if parsed.command == "train" else parsed)
     except (InputError, StorageError) as error:
         print(f"jaxrl: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -50,7 +53,8 @@ def _parser() -> Parser:
     algorithms = ", ".join(name.replace("_", "-") for name in BUILT_IN)
     parser = Parser(
         prog="jaxrl",
-        description="Reinforcement learning in JAX. Try: jaxrl train dqn --env CartPole-v1 --seeds 32",
+        description="Reinforcement learning in JAX.",
+        epilog="Try: jaxrl train dqn --env CartPole-v1 --seeds 32",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

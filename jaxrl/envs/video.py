@@ -10,6 +10,7 @@ import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 from gymnax.visualize import vis_gym
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 from jaxrl.envs.task import Envs, Task
@@ -40,7 +41,7 @@ def save_gif(path: str | Path, task: Task, policy: Callable[..., Any], key: jax.
             break
     try:
         options: Any = {"append_images": frames[1:], "duration": FRAME_MILLISECONDS, "loop": 0}
-        frames[0].save(path, "GIF", save_all=True, **options)
+        frames[0].save(Path(path).expanduser(), "GIF", save_all=True, **options)
     except OSError as error:
         raise InputError(f"Cannot save the GIF as {path}: {error.strerror}.") from error
 
@@ -57,9 +58,10 @@ def _draw(task: Task, one: Envs) -> np.ndarray:
         return vis_gym.render_gym_frame(task.name, state, task.params)
     if hasattr(env, "render"):
         figure, _ = env.render(state, task.params)
-        figure.canvas.draw()
         plt.close(figure)
-        return np.asarray(figure.canvas.buffer_rgba())[..., :3]
+        canvas = FigureCanvasAgg(figure)  # whatever the user's back end is
+        canvas.draw()
+        return np.asarray(canvas.buffer_rgba())[..., :3]
     if getattr(one.obs, "ndim", 0) not in (2, 3):
         raise InputError(
             f"{task.name} cannot be drawn: it has neither render nor image observations."

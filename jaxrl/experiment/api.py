@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.settings import checked_number
 from jaxrl.envs.task import Env
-from jaxrl.errors import InputError, StorageError
-from jaxrl.experiment import checkpoints, folder, placement, processes, tables
+from jaxrl.errors import InputError
+from jaxrl.experiment import folder, placement, processes, tables
 from jaxrl.experiment.execute import Execution, Outcome, stored
 from jaxrl.experiment.plan import Plan, Sweep, make_plan
 from jaxrl.experiment.progress import Callback, display
@@ -48,20 +50,16 @@ def train(
 
 def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback | None) -> Result:
     """Train a new plan."""
-    path = None if out is None else Path(out).expanduser()
+    path = None if out is None else folder.locate(out)
     placement.check_fit(plan)
     manifest = folder.describe(plan)
     with contextlib.ExitStack() as stack:
 
         def create(path: Path) -> None:
             folder.refuse_existing(path)
-            try:
-                path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(folder.locked(path))
-                folder.refuse_existing(path)  # another process may have been faster
-                folder.write_manifest(path, manifest)
-            except OSError as error:
-                raise StorageError(f"Cannot write to {path}: {error.strerror}.") from error
+            stack.enter_context(folder.locked(path))
+            folder.refuse_existing(path)  # another process may have been faster
+            folder.write_manifest(path, manifest)
 
         if path is not None:
             processes.on_first(functools.partial(create, path))
@@ -83,7 +81,7 @@ def resume(
     On CPU the result has the same bits as one that was never stopped. Pass `env`, `config` or
     `sweep` again where they held Python objects of your own, since a folder holds no code.
     """
-    path = Path(path).expanduser()
+    path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder
     with contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
@@ -93,8 +91,6 @@ def resume(
         manifest["experiment"]["steps"] = steps
         plan = folder.replan(manifest, env, config, sweep)
         placement.check_fit(plan)
-        if (path / "runs.csv").exists() and not (path / "waves").exists():
-            raise InputError(f"{path} has lost its checkpoints, in waves/. It can only be loaded.")
         processes.on_first(lambda: folder.reopen(path, manifest, extended=steps > before))
         return _execute(plan, manifest, path, progress, callback)
 
@@ -110,15 +106,16 @@ def load(
 
     Tables and plots need nothing more. For states and policies, see `resume` on the arguments.
     """
-    path = Path(path).expanduser()
+    path = folder.locate(path)
     manifest = folder.read_manifest(path)
     plan = functools.cache(lambda: folder.replan(manifest, env, config, sweep))
     if (env, config, sweep) != (None, None, None):
         plan()
     waves = range(len(manifest["waves"]))
-    if "seconds" in manifest:
-        latest = {wave: (folder.history(path, wave) or [None])[0] for wave in waves}
-        return Result(manifest, checkpoints.read_tables(path), latest, plan, **manifest["seconds"])
+    if "finished" in manifest:
+        steps, seconds = manifest["experiment"]["steps"], manifest["finished"]["seconds"]
+        agents = {wave: folder.checkpoint(path, wave, steps) for wave in waves}
+        return Result(manifest, folder.final_tables(path, manifest), agents, plan, **seconds)
     saved = {wave: folder.last_good(path, wave) for wave in waves}
     outcomes = {wave: stored(*found) for wave, found in saved.items() if found}
     if not outcomes:
@@ -139,18 +136,24 @@ def _execute(
     result = _result(manifest, outcomes, lambda: plan)
     if out is not None:
         seconds = {"compile_seconds": result.compile_seconds, "run_seconds": result.run_seconds}
-        processes.on_first(
-            lambda: folder.finish(out, {**manifest, "seconds": seconds}, result.tables)
-        )
+        processes.on_first(lambda: folder.finish(out, manifest, result.tables, seconds))
     return result
 
 
 def _result(manifest: dict[str, Any], outcomes: dict[int, Outcome], plan: Any) -> Result:
+    def seconds(name: str) -> float:  # processes overlap, so the slowest one counts
+        totals = [0.0] * jax.process_count()
+        for wave, outcome in outcomes.items():
+            totals[processes.owner(wave)] += getattr(outcome, name)
+        return max(totals)
+
+    done = [x for x in outcomes.values() if x.reached >= manifest["experiment"]["steps"]]
     return Result(
         manifest,
         tables.join(outcome.tables for outcome in outcomes.values()),
         {wave: outcome.agents for wave, outcome in outcomes.items()},
         plan,
-        compile_seconds=sum(outcome.compile_seconds for outcome in outcomes.values()),
-        run_seconds=sum(outcome.run_seconds for outcome in outcomes.values()),
+        compile_seconds=seconds("compile_seconds"),
+        run_seconds=seconds("run_seconds"),
+        finished=sum(len(outcome.tables.runs) for outcome in done),
     )

@@ -18,6 +18,7 @@ from jaxrl.loops.carry import Carry
 from jaxrl.loops.log import Log
 
 INDEX = "checkpoint.json"
+TABLE_FILES = [f"{name}.csv" for name in Tables._fields]
 PARTIAL = ".partial"  # ends the name of anything that is still being written
 
 
@@ -27,13 +28,16 @@ class DamagedError(StorageError):
 
 def write(path: Path, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]) -> None:
     """Write a checkpoint whole or not at all: it gets its name only once it is on the disk."""
+    from jaxrl.experiment import arrays  # orbax is slow to import, and most runs save nothing
+
     partial = path.with_name(path.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
+    for leftover in path.parent.glob("*" + PARTIAL):  # of a process that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
         # The agents are apart, so that opening a policy reads no replay.
-        _checkpointer().save(partial / "agents", _named(snapshot.carry.state))
-        _checkpointer().save(partial / "loop", _named(_loop(snapshot.carry, snapshot.log)))
+        arrays.save(partial / "agents", _named(snapshot.carry.state))
+        arrays.save(partial / "loop", _named(_loop(snapshot.carry, snapshot.log)))
         write_tables(partial, tables)
         index = {
             "reached": snapshot.reached,
@@ -65,12 +69,17 @@ def verified_index(path: Path, part: str = "") -> dict[str, Any]:
         index = json.loads((path / INDEX).read_text("utf-8"))
         if index.pop("index_crc32") != _index_checksum(index):
             raise ValueError(f"{INDEX} has changed")
-        for name, checksum in index["crc32"].items():
-            if name.startswith(part) and _checksum(path / name) != checksum:
-                raise ValueError(f"{name} has changed")
+        verify(path, {name: x for name, x in index["crc32"].items() if name.startswith(part)})
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
     return index
+
+
+def verify(folder: Path, checksums: dict[str, int]) -> None:
+    """Raise `OSError` or `ValueError` unless these files are as they were written."""
+    for name, checksum in checksums.items():
+        if _checksum(folder / name) != checksum:
+            raise ValueError(f"{name} has changed")
 
 
 def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
@@ -89,24 +98,21 @@ def read_agents(path: Path, state: Any) -> Any:
     return _restore(path / "agents", state)
 
 
-def write_tables(folder: Path, tables: Tables) -> None:
-    """Each table as a CSV file."""
-    for name, frame in tables._asdict().items():
+def write_tables(folder: Path, tables: Tables) -> dict[str, int]:
+    """Write each table as a CSV file, and return the files' checksums."""
+    for name, frame in zip(TABLE_FILES, tables, strict=True):
         texts = {
             column: frame[column].map(_as_text) for column in frame.select_dtypes(["object", "str"])
         }
-        write_text(
-            folder / f"{name}.csv", frame.assign(**texts).to_csv(index=False, lineterminator="\n")
-        )
+        write_text(folder / name, frame.assign(**texts).to_csv(index=False, lineterminator="\n"))
+    return {name: _checksum(folder / name) for name in TABLE_FILES}
 
 
 def read_tables(folder: Path) -> Tables:
     """What `write_tables` wrote, to the last digit."""
-    try:
-        files = [folder / f"{name}.csv" for name in Tables._fields]
-        return Tables(*(pd.read_csv(file, float_precision="round_trip") for file in files))
-    except (OSError, ValueError) as error:
-        raise DamagedError(f"Cannot read the tables in {folder}: {error}.") from error
+    runs, curves, episodes = (pd.read_csv(folder / name) for name in TABLE_FILES)
+    # A file without rows cannot show its types.
+    return Tables(runs, curves, episodes.astype(dict.fromkeys(episodes, int) | {"return": float}))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -136,7 +142,9 @@ def _named(tree: Any) -> dict[str, Any]:
 
 
 def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
-    saved, wanted = _checkpointer().restore(path), _named(like)
+    from jaxrl.experiment import arrays
+
+    saved, wanted = arrays.restore(path), _named(like)
     for name in saved.keys() | wanted.keys():
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):
@@ -146,21 +154,10 @@ def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
             )
         if not fits:
             raise InputError(f"{path} was saved with another env or config: {name} does not fit.")
-    runs, arrays = len(next(iter(saved.values()))), (saved[name] for name in wanted)
+    runs, leaves = len(next(iter(saved.values()))), (saved[name] for name in wanted)
     return jax.tree.map(
-        lambda x: next(arrays) if x.size else np.zeros((runs, *x.shape), x.dtype), like
+        lambda x: next(leaves) if x.size else np.zeros((runs, *x.shape), x.dtype), like
     )
-
-
-def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp  # slow to import, and most runs write no checkpoint
-
-    me = jax.process_index()  # each process saves its own waves, without waiting for the others
-    alone = ocp.options.MultiprocessingOptions(
-        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"jaxrl{me}"
-    )
-    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksums(folder: Path) -> dict[str, int]:

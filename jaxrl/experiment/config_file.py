@@ -2,17 +2,20 @@
 
 import dataclasses
 import tomllib
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl import presets
 from jaxrl.algorithms import BUILT_IN, registry
 from jaxrl.blocks import notation
 from jaxrl.blocks.settings import field_types
 from jaxrl.envs.make import make_env
+from jaxrl.envs.wrappers import layers
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment.plan import Options, Plan, make_plan
 
@@ -70,17 +73,19 @@ def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any 
             raise InputError("env_arguments holds only arguments of the environment's constructor.")
         env = make_env(
             notation.read({"env": document["env"]})["env"],
-            document.get("env_params"),
+            notation.read(document.get("env_params", {})),
             published_protocol=document.get("published_protocol", False),
             **arguments,
         )
+    chosen = config.config if isinstance(config, presets.Preset) else config
+    settings = registry.find(document["algorithm"] if config is None else chosen).Config
     if config is None:
-        changes = notation.read(document.get("config", {}))
+        changes = notation.read(document.get("config", {}), settings)
         for key in changes.keys() & {*TYPES, *field_types(Options)}:
             raise InputError(f"{key} belongs at the top of the file, above [config].")
         config = presets.preset(document["algorithm"], env, options.get("steps"), **changes)
     if sweep is None and "sweep" in document:
-        sweep = _read_sweep(document["sweep"])
+        sweep = _read_sweep(document["sweep"], settings)
     return make_plan(env, config, document.get("seeds", 1), sweep, **options)
 
 
@@ -88,24 +93,32 @@ def from_plan(plan: Plan) -> Document:
     """A document that spells everything out, so that changed presets cannot change its meaning."""
     setup = plan.setups[0]
     name = setup.algorithm.name
-    recipe = getattr(plan.env, "recipe", None) or {
-        "env": notation.CUSTOM + setup.task.name,
-        "env_params": {
-            jax.tree_util.keystr(path, simple=True, separator="."): x
-            if jax.numpy.size(x) < 100
-            else "..."
-            for path, x in jax.tree.leaves_with_path(plan.env[1])
-        },
-    }
+    built_in = name in BUILT_IN and type(plan.config) is setup.algorithm.Config
     document = {
-        "algorithm": name if name in BUILT_IN else notation.CUSTOM + name,
-        **recipe,
+        "algorithm": name if built_in else notation.CUSTOM + name,
+        **(getattr(plan.env, "recipe", None) or _custom_env(setup.task.name, *plan.env)),
         "seeds": len(plan.seeds) if plan.seeds == [*range(len(plan.seeds))] else plan.seeds,
         **_fields(plan.options),
         "config": _fields(plan.config),
         "sweep": plan.settings if plan.settings != [{}] else {},
     }
     return {key: x for key, x in notation.write(document).items() if x != {}}
+
+
+def _custom_env(name: str, env: Any, params: Any) -> Document:
+    """Not enough to make the environment again, but enough to notice a different one."""
+
+    def brief(x: Any) -> Any:
+        return x if np.size(x) < 100 else f"crc32 {zlib.crc32(np.asarray(x).tobytes())}"
+
+    return {
+        "env": notation.CUSTOM + name,
+        "env_arguments": {"classes": [type(layer).__name__ for layer in layers(env)]},
+        "env_params": {
+            jax.tree_util.keystr(path, simple=True, separator="."): brief(x)
+            for path, x in jax.tree.leaves_with_path(params)
+        },
+    }
 
 
 def _fields(settings: Any) -> dict[str, Any]:
@@ -120,11 +133,11 @@ def _dotted(table: Any) -> Any:
     return {**{name: value for name, value in table.items() if name != "env"}, **nested}
 
 
-def _read_sweep(sweep: Any) -> Any:
+def _read_sweep(sweep: Any, settings: Any) -> Any:
     if isinstance(sweep, list):
-        return [notation.read(x) if isinstance(x, Mapping) else x for x in sweep]
+        return [notation.read(x, settings) if isinstance(x, Mapping) else x for x in sweep]
     return {
-        name: [notation.read({name: x})[name] for x in values]
+        name: [notation.read({name: x}, settings)[name] for x in values]
         if isinstance(values, list)
         else values
         for name, values in sweep.items()

@@ -5,7 +5,7 @@ import functools
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot, Wave
 
 CHUNK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer Ctrl-C
-FIRST_CHUNK_ITERATIONS = 64
 
 
 class Outcome(NamedTuple):
@@ -29,6 +28,7 @@ class Outcome(NamedTuple):
 
     tables: Tables
     agents: Any
+    reached: int
     compile_seconds: float
     run_seconds: float
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 def stored(path: Path, index: dict[str, Any]) -> Outcome:
     """The outcome that a checkpoint holds."""
     seconds = index["compile_seconds"], index["run_seconds"]
-    return Outcome(checkpoints.read_tables(path), path, *seconds)
+    return Outcome(checkpoints.read_tables(path), path, index["reached"], *seconds)
 
 
 class Execution:
@@ -60,15 +60,10 @@ class Execution:
             with self._deferred_signals():
                 for group in self.plan.groups():
                     outcomes |= self._run_group(group)
-                began = time.perf_counter()
-                self._await_write()
         finally:
             self.pool.shutdown(cancel_futures=True)
             self.writer.shutdown()
-        for number, outcome in list(outcomes.items())[-1:]:  # no other wave hides the last write
-            seconds = outcome.run_seconds + time.perf_counter() - began
-            outcomes[number] = outcome._replace(run_seconds=seconds)
-        return dict(sorted(item for each in processes.gather(outcomes) for item in each.items()))
+        return dict(sorted(outcomes.items()))
 
     def _run_group(self, group: list[Member]) -> dict[int, Outcome]:
         @functools.cache  # a group that an earlier process finished is never compiled
@@ -79,26 +74,38 @@ class Execution:
 
         by_run, waves = {member.run: member for member in group}, self.manifest["waves"]
         if not any(runs[0] in by_run for runs in waves):
-            size, runs = min(processes.gather(placed().wave_runs)), list(by_run)
+            size, runs = min(processes.on_each(lambda: placed().wave_runs)), list(by_run)
             waves += [runs[first : first + size] for first in range(0, len(runs), size)]
             if (out := self.out) is not None:
                 processes.on_first(lambda: folder.write_manifest(out, self.manifest))
 
-        outcomes = {}
-        for number, runs in enumerate(waves):
-            if runs[0] not in by_run:
-                continue
-            if number % jax.process_count() != jax.process_index():
-                self.steps_total -= len(runs) * self.plan.options.steps
+        planned = {
+            n: [by_run[r] for r in runs] for n, runs in enumerate(waves) if runs[0] in by_run
+        }
+        shares = processes.on_each(lambda: self._run_own_waves(planned, placed))
+        return {number: outcome for share in shares for number, outcome in share.items()}
+
+    def _run_own_waves(
+        self, waves: dict[int, list[Member]], placed: Callable[[], Placement]
+    ) -> dict[int, Outcome]:
+        steps, outcomes, left = self.plan.options.steps, {}, {}
+        for number, members in waves.items():  # first the totals, so that progress is true
+            if processes.owner(number) != jax.process_index():
+                self.steps_total -= len(members) * steps
                 continue
             saved = folder.last_good(self.out, number) if self.out else None
-            self.steps_done += len(runs) * saved[1]["reached"] if saved else 0
-            if saved and saved[1]["reached"] >= self.plan.options.steps:
+            self.steps_done += len(members) * saved[1]["reached"] if saved else 0
+            if saved and saved[1]["reached"] >= steps:
                 outcomes[number] = stored(*saved)
             else:
-                outcomes[number] = self._run_wave(
-                    number, [by_run[r] for r in runs], placed(), saved
-                )
+                left[number] = saved
+        for number, saved in left.items():
+            outcomes[number] = self._run_wave(number, waves[number], placed(), saved)
+        began = time.perf_counter()
+        self._await_write()
+        for number in list(left)[-1:]:  # no other wave hides the last write
+            seconds = outcomes[number].run_seconds + time.perf_counter() - began
+            outcomes[number] = outcomes[number]._replace(run_seconds=seconds)
         return outcomes
 
     def _run_wave(
@@ -106,37 +113,30 @@ class Execution:
     ) -> Outcome:
         options, setup = self.plan.options, self.plan.setups[members[0].setting]
         began = last_save = time.perf_counter()
-        before = {"compile_seconds": 0, "run_seconds": 0, "reached": 0} | (
-            saved[1] if saved else {}
-        )
-        compile_seconds = (
-            before["compile_seconds"] + self.unbilled_compile_seconds / jax.process_count()
-        )
+        before = saved[1] if saved else {"compile_seconds": 0, "run_seconds": 0, "reached": 0}
+        compile_seconds = before["compile_seconds"] + self.unbilled_compile_seconds
         self.unbilled_compile_seconds = 0
 
         def seconds() -> dict[str, float]:
-            elapsed = (time.perf_counter() - began) / jax.process_count()  # processes overlap
-            return {
-                "compile_seconds": compile_seconds,
-                "run_seconds": before["run_seconds"] + elapsed,
-            }
+            run_seconds = before["run_seconds"] + time.perf_counter() - began
+            return {"compile_seconds": compile_seconds, "run_seconds": run_seconds}
 
         restored = None
         if saved:
             restored = checkpoints.read(*saved, *programs.layout(setup, self.plan.shape(setup)))
         wave = Wave(self.plan, members, placed, self.pool, restored)
-        reported, chunk = before["reached"], FIRST_CHUNK_ITERATIONS * setup.pace.steps
+        reported, chunk = before["reached"], setup.pace.steps
         while not wave.finished:
             chunk_began, start = time.perf_counter(), wave.reached
             wave.advance(chunk)
             now = time.perf_counter()
             # Chunk length cannot change a run, so it is free to follow the clock.
             pace = (wave.reached - start) / (now - chunk_began)
-            chunk = (
-                max(setup.pace.steps, int(pace * CHUNK_SECONDS)) if wave.reached > start else chunk
-            )
+            chunk = max(setup.pace.steps, int(pace * CHUNK_SECONDS))
             self._report(wave, reported, now - began)
             reported = wave.reached
+            if self.writing and self.writing.done():
+                self._await_write()  # a full disk stops the run now, not at the next checkpoint
             due = self.stop_signal or now - last_save >= options.checkpoint_seconds
             if self.out and due and not wave.finished:
                 self._save(number, wave, seconds())
@@ -146,7 +146,7 @@ class Execution:
         snapshot, result = self._save(number, wave, seconds())
         self._stop_if_asked()
         self.seconds_timed += time.perf_counter() - began
-        return Outcome(result, snapshot.carry.state, **seconds())
+        return Outcome(result, snapshot.carry.state, wave.reached, **seconds())
 
     def _report(self, wave: Wave, since: int, wave_seconds: float) -> None:
         new_steps = (wave.reached - since) * len(wave.members)

@@ -17,6 +17,7 @@ import filelock
 import jax
 import tomli_w
 
+from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
 from jaxrl.errors import InputError, StorageError
 from jaxrl.experiment import checkpoints, config_file
@@ -31,6 +32,11 @@ KEPT_CHECKPOINTS = 2
 PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
 
 
+def locate(folder: str | Path) -> Path:
+    """Its absolute path, which orbax needs, and which outlasts a change of directory."""
+    return Path(folder).expanduser().resolve()
+
+
 def machine() -> dict[str, Any]:
     """The software and hardware that this process runs on."""
     versions = {name: importlib.metadata.version(name) for name in PACKAGES}
@@ -39,6 +45,7 @@ def machine() -> dict[str, Any]:
         "backend": jax.default_backend(),
         "device": jax.local_devices()[0].device_kind,
         "devices": jax.device_count(),
+        "processes": jax.process_count(),
         "platform": platform.platform(),
     }
 
@@ -46,25 +53,24 @@ def machine() -> dict[str, Any]:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The lock ends with the process, however that ends."""
-    try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another process is writing to {folder}. Wait for it, or stop it."
-        ) from None
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is writing to {folder}. Wait for it, or stop it."
+            ) from None
     with lock:
         yield
 
 
 def refuse_existing(folder: Path) -> None:
     """A new experiment needs a folder that is missing or empty."""
-    leftovers = (
-        LOCK,
-        MANIFEST + checkpoints.PARTIAL,
-    )  # of a process killed before it saved anything
-    if folder.exists() and (
-        not folder.is_dir() or any(x.name not in leftovers for x in folder.iterdir())
-    ):
+    leftovers = LOCK, MANIFEST + checkpoints.PARTIAL  # of a process killed before it saved anything
+    with _writing(folder):
+        taken = folder.is_file() or any(x.name not in leftovers for x in folder.glob("*"))
+    if taken:
         raise InputError(f"{folder} already exists. Choose another folder, or resume this one.")
 
 
@@ -82,24 +88,42 @@ def describe(plan: Plan) -> dict[str, Any]:
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     """Save the manifest, and its experiment again as a config file that reproduces it."""
-    checkpoints.write_text(folder / MANIFEST, json.dumps(manifest))
-    checkpoints.write_text(folder / CONFIG, tomli_w.dumps(manifest["experiment"]))
+    with _writing(folder):
+        checkpoints.write_text(folder / MANIFEST, json.dumps(manifest))
+        checkpoints.write_text(folder / CONFIG, tomli_w.dumps(manifest["experiment"]))
 
 
 def reopen(folder: Path, manifest: dict[str, Any], extended: bool) -> None:
     """Note where a run goes on. The tables of an extended one stand in its waves until it ends."""
+    if "finished" in manifest and not (folder / "waves").exists():
+        raise InputError(f"{folder} has lost its checkpoints, in waves/. It can only be loaded.")
     if extended:
-        manifest.pop("seconds", None)
+        manifest.pop("finished", None)
     manifest.setdefault("resumed_on", []).append(machine())
-    with _writing(folder):
-        write_manifest(folder, manifest)
+    write_manifest(folder, manifest)
+    for name in checkpoints.TABLE_FILES if extended else ():  # they describe the shorter run
+        (folder / name).unlink(missing_ok=True)
 
 
-def finish(folder: Path, manifest: dict[str, Any], tables: Tables) -> None:
-    """Write the whole experiment's tables. `seconds` in the manifest marks them as current."""
+def finish(
+    folder: Path, manifest: dict[str, Any], tables: Tables, seconds: dict[str, float]
+) -> None:
+    """Write the whole experiment's tables, and only then mark it as finished."""
     with _writing(folder):
-        checkpoints.write_tables(folder, tables)
-        write_manifest(folder, manifest)
+        checksums = checkpoints.write_tables(folder, tables)
+    write_manifest(folder, {**manifest, "finished": {"seconds": seconds, "crc32": checksums}})
+
+
+def final_tables(folder: Path, manifest: dict[str, Any]) -> Tables:
+    """The tables that `finish` wrote, unless a spreadsheet or a broken copy has changed them."""
+    try:
+        checkpoints.verify(folder, manifest["finished"]["crc32"])
+    except (OSError, ValueError) as error:
+        raise DamagedError(
+            f"The tables in {folder} are damaged: {error}. Write them again from the checkpoints "
+            f"with: jaxrl resume {folder}"
+        ) from error
+    return checkpoints.read_tables(folder)
 
 
 @contextlib.contextmanager
@@ -108,8 +132,7 @@ def _writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Cannot write to {folder}: {error.strerror}. Its checkpoints are intact: put that "
-            "right, and resume."
+            f"Cannot write to {folder}: {error.strerror}. Any checkpoints in it are intact."
         ) from error
 
 
@@ -139,29 +162,40 @@ def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
                 f"This run's {name} was a Python object, and a folder holds no code. "
                 f"Open it from Python, and pass the same {name}= again."
             )
+    if config is None:  # not from today's preset: settings added since then take their defaults
+        settings = registry.find(saved["algorithm"]).Config
+        config = settings(**notation.read(saved["config"], settings))
     plan = config_file.to_plan(saved, env, config, sweep)
-    again = json.loads(json.dumps(config_file.from_plan(plan)))
-    for key in sorted(saved.keys() | again.keys()):
-        old, new = saved.get(key, {}), again.get(key, {})
-        if key == "config":  # a later version may have more settings, at their defaults
-            key, old, new = next(
-                ((k, x, new.get(k)) for k, x in old.items() if x != new.get(k)), (key, 0, 0)
-            )
-        if old != new:
+    for key, old, new in _pairs(saved, config_file.from_plan(plan)):
+        if json.dumps(old, sort_keys=True) != json.dumps(new, sort_keys=True):
             raise InputError(
                 f"{key} was {old!r} in this run, but is now {new!r}. Pass the same again."
             )
     return plan
 
 
+def _pairs(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Each saved value beside today's. A later version may have settings that were not saved."""
+    for key in dict.fromkeys([*saved, "env_params", "env_arguments", "sweep"]):
+        if key == "config":
+            yield from ((name, x, now[key].get(name)) for name, x in saved[key].items())
+        else:
+            yield key, saved.get(key), now.get(key)
+
+
 def save(
     folder: Path, wave: int, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]
 ) -> None:
     """Checkpoint a wave, and only then drop its older checkpoints."""
-    path = _wave(folder, wave) / f"{snapshot.reached:010d}"
+    path = checkpoint(folder, wave, snapshot.reached)
     checkpoints.write(path, snapshot, tables, seconds)
     for old in [x for x in history(folder, wave) if x <= path][KEPT_CHECKPOINTS:]:
         shutil.rmtree(old)
+
+
+def checkpoint(folder: Path, wave: int, step: int) -> Path:
+    """Where a wave's checkpoint for a step belongs."""
+    return _wave(folder, wave) / f"{step:010d}"
 
 
 def history(folder: Path, wave: int) -> list[Path]:
@@ -169,12 +203,12 @@ def history(folder: Path, wave: int) -> list[Path]:
     return sorted(_wave(folder, wave).glob("[0-9]" * 10), reverse=True)
 
 
-def last_good(folder: Path, wave: int, part: str = "") -> tuple[Path, dict[str, Any]] | None:
+def last_good(folder: Path, wave: int) -> tuple[Path, dict[str, Any]] | None:
     """A wave's newest undamaged checkpoint and its index, or None if it has not been saved yet."""
     paths = history(folder, wave)
     for path in paths:
         try:
-            return path, checkpoints.verified_index(path, part)
+            return path, checkpoints.verified_index(path)
         except DamagedError as error:
             if path == paths[-1]:
                 raise DamagedError(

@@ -76,7 +76,7 @@ def place(plan: Plan, group: list[Member]) -> Placement:
         # The width never depends on the number of runs, so neither do a run's bits.
         width = setup.config.runs_per_core(setup.task.spec)
         peak = programs.compiled(setup, shape, width, devices[0]).peak_bytes()
-        _refuse_unless_fits(plan, setup, shape, peak)
+        _refuse_unless_fits(plan, setup, shape, peak, width)
         wanted = min(CPU_WAVE_BYTES // (stored * width * workers()), CPU_WAVE_RUNS_PER_CORE)
         # A checkpoint copies its wave, while the next one already runs.
         batches = max(
@@ -111,7 +111,9 @@ def _budget(plan: Plan) -> float:
     return min(one["bytes_limit"] - one["bytes_in_use"] for one in stats) * FREE_SHARE
 
 
-def _refuse_unless_fits(plan: Plan, setup: Setup, shape: Shape, needed: float) -> None:
+def _refuse_unless_fits(
+    plan: Plan, setup: Setup, shape: Shape, needed: float, runs: int = 1
+) -> None:
     if needed <= _budget(plan):
         return
     carry, log = programs.layout(setup, shape)
@@ -120,9 +122,10 @@ def _refuse_unless_fits(plan: Plan, setup: Setup, shape: Shape, needed: float) -
         "Use a smaller network": nbytes(carry.state),
         "Lower num_envs": nbytes(carry.envs),
         "Raise log_every": nbytes(log),
-        "Lower the batch's size or eval_episodes": needed - nbytes((carry, log)),
+        "Lower the batch's size or eval_episodes": needed / runs - nbytes((carry, log)),
     }
+    subject = "One run" if runs == 1 else f"A batch of {runs} runs"
     raise InputError(
-        f"One run needs about {needed / GIB:,.3g} GiB, and {_budget(plan) / GIB:.3g} GiB is "
+        f"{subject} needs about {needed / GIB:,.3g} GiB, and {_budget(plan) / GIB:.3g} GiB is "
         f"available (see memory_gib). {max(remedies, key=remedies.__getitem__)}."
     )

@@ -1,5 +1,6 @@
 """What an experiment will run: its options, and a setup for every seed and swept value."""
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -12,7 +13,7 @@ import numpy as np
 from jaxrl import presets
 from jaxrl.blocks import notation
 from jaxrl.blocks.configs import Config
-from jaxrl.blocks.settings import MAX_COUNT, Settings, checked_number, setting
+from jaxrl.blocks.settings import MAX_COUNT, Settings, checked_number, field_types, setting
 from jaxrl.envs.make import change_params, make_env
 from jaxrl.envs.task import Env, make_task
 from jaxrl.errors import InputError
@@ -78,11 +79,12 @@ class Plan:
 
     def groups(self) -> list[list[Member]]:
         """The runs, split into sets that differ only in numbers, and so share compiled programs."""
-        programs = [signature(setup) for setup in self.setups]
-        groups: dict[Any, list[Member]] = {}
+        numbers: dict[Any, int] = {}
+        programs = [numbers.setdefault(signature(setup), len(numbers)) for setup in self.setups]
+        groups: list[list[Member]] = [[] for _ in numbers]
         for member in self.members:
-            groups.setdefault(programs[member.setting], []).append(member)
-        return list(groups.values())
+            groups[programs[member.setting]].append(member)
+        return groups
 
     def points(self, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
         """The steps at which a run is logged, and whether it is evaluated at each."""
@@ -150,7 +152,11 @@ def make_plan(
     setups = [_vary(base, setting) for setting in settings]
     for setup in setups:
         checked_steps(setup, checked.steps)
-    return Plan(env, chosen.config, chosen.source, checked, seeds, settings, setups)
+    plan = Plan(env, chosen.config, chosen.source, checked, seeds, settings, setups)
+    label, copies = collections.Counter(map(repr, plan.labels())).most_common(1)[0]
+    if copies > 1:
+        raise InputError(f"sweep repeats {label}, whose runs would count twice. Remove the copy.")
+    return plan
 
 
 def _seeds(seeds: Any) -> list[int]:
@@ -180,10 +186,7 @@ def _settings(sweep: Any, most: int) -> list[dict[str, Any]]:
         raise InputError(
             f"An experiment has at most {MAX_RUNS:,} runs. Sweep fewer, or use fewer seeds."
         )
-    settings = list(settings)
-    if len({repr(sorted(setting.items())) for setting in settings}) < count:
-        raise InputError("sweep repeats a setting, whose runs would count twice. Remove the copy.")
-    return settings
+    return list(settings)
 
 
 def _axis(name: str, values: Any) -> list[Any]:
@@ -197,6 +200,8 @@ def _vary(base: Setup, setting: dict[str, Any]) -> Setup:
     of_config = {name: x for name, x in setting.items() if not name.startswith(ENV_PREFIX)}
     of_env = {n.removeprefix(ENV_PREFIX): x for n, x in setting.items() if n not in of_config}
     for name in of_config:
+        if name in ("seed", "seeds", *field_types(Options)):
+            raise InputError(f"{name} cannot be swept: it is the same for every setting.")
         if hasattr(base.task.params, name) and not hasattr(base.config, name):
             raise InputError(f"{name} belongs to the environment. Sweep it as {ENV_PREFIX}{name}.")
     task = base.task

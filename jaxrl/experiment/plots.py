@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter
 
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import stats
-from jaxrl.experiment.report import Entry, entries, pooled_scores, text
+from jaxrl.experiment.report import Entry, entries, number, pooled_scores, text
 
 if TYPE_CHECKING:
     from jaxrl.experiment.result import Result
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 Kind = Literal["auto", "curves", "sensitivity", "heatmap", "profile"]
 
 MAX_LINES = 10  # one for each colour
+HIGHLIGHTS = 4  # among more lines than that
 MAX_TICKS = 12
+POOLED = ", other swept values pooled"
 STYLE: Any = {
     "text.parse_math": False,  # labels are users' text
     "axes.spines.top": False,
@@ -75,12 +77,13 @@ def plot(
         for index, (draw, *arguments) in enumerate(panels):
             draw(figure.add_subplot(rows, columns, index + 1), *arguments)
         diverged = sum(int(result.runs["diverged"].sum()) for result in results.values())
-        note = f" ({diverged} diverged runs count as the worst)" if diverged else ""
+        fate = "count as the worst" if metric.endswith("return") else f"have no {metric} curve"
+        note = f" ({diverged} diverged runs {fate})" if diverged else ""
         figure.suptitle(
             ", ".join(dict.fromkeys(x.title for x in results.values())) + note, wrap=True
         )
         if path is not None:
-            _save(figure, Path(path))
+            _save(figure, Path(path).expanduser())
     return figure
 
 
@@ -104,14 +107,18 @@ def _curves(axes: Axes, everything: list[Entry], metric: str) -> None:
         # The worst return stands in for a diverged run. Other metrics have no worst.
         kept = values if metric.endswith("return") else values[:, ~np.isnan(values).any(0)]
         if kept.size:
-            drawn.append((entry, steps, stats.iqm(np.nan_to_num(kept, nan=worst), resamples=500)))
+            drawn.append((entry.label, steps, np.nan_to_num(kept, nan=worst)))
     title = f"interquartile mean of {len(everything[0].rows)} runs, 95% interval"
     if len({len(entry.rows) for entry in everything}) > 1:
         title = "interquartile means, 95% intervals"
     if len(drawn) > MAX_LINES:
-        title += f"\nthe {MAX_LINES} of {len(drawn)} settings that end highest"
-        drawn = sorted(drawn, key=lambda line: -line[2].value[-1])[:MAX_LINES]
-    _bands(axes, [(entry.label, steps, estimate) for entry, steps, estimate in drawn])
+        title += f"\nin colour, the {HIGHLIGHTS} of {len(drawn)} settings with the highest curves"
+        middles = [stats.iqm(values, resamples=0).value for *_, values in drawn]
+        order = np.argsort([-middle.mean() for middle in middles], kind="stable")
+        for index in order[HIGHLIGHTS:]:
+            axes.plot(drawn[index][1], middles[index], color="0.7", linewidth=0.8)
+        drawn = [drawn[index] for index in order[:HIGHLIGHTS]]
+    _bands(axes, [(label, x, stats.iqm(values, resamples=500)) for label, x, values in drawn])
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set(xlabel="environment steps", ylabel=metric.replace("_", " "), title=title)
 
@@ -132,6 +139,8 @@ def _on_common_steps(entry: Entry, metric: str) -> tuple[np.ndarray, np.ndarray]
 
 
 def _profile(axes: Axes, everything: list[Entry]) -> None:
+    if len(everything) > MAX_LINES:
+        raise InputError(f"A profile shows up to {MAX_LINES} settings. Use a sensitivity plot.")
     scores = pooled_scores(everything)
     low, high = np.concatenate(scores).min(), np.concatenate(scores).max()
     margin = 0.02 * (high - low or 1)
@@ -174,7 +183,7 @@ def _sensitivity(axes: Axes, result: "Result", name: str) -> None:
         axes.minorticks_off()
     if len(x) <= MAX_TICKS or not is_numeric:
         _ticks(axes.xaxis, x, values)
-    pooled = ", other swept values pooled" if len(result.swept) > 1 else ""
+    pooled = POOLED if len(result.swept) > 1 else ""
     axes.set(xlabel=name, ylabel="final score", title=f"interquartile mean, 95% interval{pooled}")
 
 
@@ -182,17 +191,19 @@ def _heatmap(axes: Axes, result: "Result", across: str, up: str) -> None:
     keys = [result.runs[name] for name in (up, across)]
     keys = [key if key.dtype.kind in "if" else key.map(text) for key in keys]
     cells: pd.DataFrame = (
-        result.scores().groupby(keys).agg(lambda x: stats.iqm(x, 2).value).unstack()
+        result.scores().groupby(keys).agg(lambda x: stats.iqm(x, 0).value).unstack()
     )
     image = axes.imshow(cells, origin="lower", aspect="auto")
     for (row, column), value in np.ndenumerate(cells.to_numpy()):
         if np.isfinite(value) and cells.size <= MAX_TICKS**2:
             colour = "black" if image.norm(value) > 0.6 else "white"
-            axes.text(column, row, f"{value:.4g}", ha="center", va="center", color=colour)
+            axes.text(column, row, number(value), ha="center", va="center", color=colour)
     _ticks(axes.xaxis, range(cells.shape[1]), cells.columns)
     _ticks(axes.yaxis, range(cells.shape[0]), cells.index)
     axes.grid(False)
-    axes.set(xlabel=across, ylabel=up, title="final score, interquartile mean")
+    axes.figure.colorbar(image, ax=axes)
+    pooled = POOLED if len(result.swept) > 2 else ""
+    axes.set(xlabel=across, ylabel=up, title=f"final score, interquartile mean{pooled}")
 
 
 def _ticks(axis: Any, positions: Any, values: Any) -> None:

@@ -13,7 +13,12 @@ from jaxrl.errors import InputError, StorageError
 T = TypeVar("T")
 
 
-def gather(value: T) -> list[T]:
+def owner(wave: int) -> int:
+    """The process that trains a wave."""
+    return wave % jax.process_count()
+
+
+def _gather(value: T) -> list[T]:
     """Every process's value. Only the job's own processes send these pickles; no file holds one."""
     if jax.process_count() == 1:
         return [value]
@@ -23,15 +28,20 @@ def gather(value: T) -> list[T]:
     return [pickle.loads(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)]
 
 
-def on_first(action: Callable[[], T]) -> T:
-    """Have the first process act, and give all of them its result or its refusal."""
-    outcome: Any = None
-    if jax.process_index() == 0:
-        try:
-            outcome = action()
-        except (InputError, StorageError) as error:
-            outcome = error
-    outcome = gather(outcome)[0]
-    if isinstance(outcome, InputError | StorageError):
-        raise outcome
-    return outcome
+def on_each(action: Callable[[], T]) -> list[T]:
+    """Every process's result. An error in one is raised in all, so that none is left waiting."""
+    outcome: Any
+    try:
+        outcome = action()
+    except (InputError, StorageError) as error:
+        outcome = error
+    outcomes = _gather(outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, InputError | StorageError):
+            raise outcome
+    return outcomes
+
+
+def on_first(action: Callable[[], object]) -> None:
+    """Have the first process act, while the others wait and share its errors."""
+    on_each(action if jax.process_index() == 0 else lambda: None)

@@ -14,6 +14,8 @@ import pandas as pd
 import rich.console
 import rich.progress
 
+from jaxrl.errors import InputError
+
 LINE_SECONDS = 5.0  # between plain lines
 
 
@@ -86,5 +88,11 @@ def tensorboard(folder: str | Path) -> Callback:
             writer.cache_clear()
 
     # Opened on first use, so that it can lie inside a run folder that must not exist yet.
-    writer = functools.cache(lambda: tensorboardX.SummaryWriter(str(folder), flush_secs=10))
+    @functools.cache
+    def writer() -> tensorboardX.SummaryWriter:
+        try:
+            return tensorboardX.SummaryWriter(str(Path(folder).expanduser()), flush_secs=10)
+        except OSError as error:
+            raise InputError(f"Cannot log to {folder}: {error.strerror}.") from error
+
     return write

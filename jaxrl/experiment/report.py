@@ -39,15 +39,20 @@ def entries(results: Mapping[str, "Result"]) -> list[Entry]:
 def pooled_scores(everything: list[Entry]) -> list[np.ndarray]:
     """Each entry's scores. A diverged run gets the worst of all that are being compared."""
     for entry in everything:
-        if entry.result.experiment["env"] != everything[0].result.experiment["env"]:
-            titles = f"{everything[0].result.title} and {entry.result.title}"
-            raise InputError(f"Scores from different environments do not compare: {titles}.")
+        first, other = (_measure(x.result) for x in (everything[0], entry))
+        if first != other:
+            raise InputError(f"These scores do not compare: {first}, and {other}.")
     scores = [entry.result.scores()[entry.rows.index] for entry in everything]
     worst = pd.concat(scores).min()
     return [
         x.mask(e.rows["diverged"], worst).to_numpy()
         for x, e in zip(scores, everything, strict=True)
     ]
+
+
+def _measure(result: "Result") -> str:
+    how = "evaluation" if result.experiment["eval_episodes"] else "training"
+    return f"{how} returns on {result.environment}"
 
 
 def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> pd.DataFrame:
@@ -62,6 +67,7 @@ def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> 
     for entry, own in zip(everything, scores, strict=True):
         row = {
             "label": entry.label,
+            "steps": entry.result.experiment["steps"],
             "runs": len(own),
             "diverged": int(entry.rows["diverged"].sum()),
         }
@@ -96,8 +102,11 @@ def summary(result: "Result", source: str, backend: str) -> str:
         method = " (interquartile mean, 95% interval)" if len(runs) > 1 else ""
         lines.append(f"{how}: {estimate}{method}")
     else:
+        table = table.assign(**{name: table[name].map(text) for name in result.swept})
         lines += [f"{how} (interquartile mean, 95% interval):", format_table(table)]
 
+    if result.scores()[~runs["diverged"]].isna().any():
+        lines.append("some runs have no score: no episode ended, or its return was not a number")
     if diverged := runs["diverged"].sum():
         fate = "so there is no score" if runs["diverged"].all() else "and count as the worst score"
         lines.append(f"{diverged} of {len(runs)} runs diverged, {fate}")
@@ -116,9 +125,14 @@ def summary(result: "Result", source: str, backend: str) -> str:
 
 def format_table(table: pd.DataFrame) -> str:
     """A table for a terminal."""
-    return table.to_string(index=False, float_format="{:.5g}".format, na_rep="-")
+    return table.to_string(index=False, float_format=number, na_rep="-")
+
+
+def number(value: float) -> str:
+    """A measurement, with four digits or else all of its whole part."""
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def text(value: Any) -> str:
-    """A swept value, short enough for a label."""
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    """A swept value, with the seven digits that the device tells apart."""
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

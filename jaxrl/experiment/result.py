@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from jaxrl.blocks import notation
 from jaxrl.blocks.settings import checked_number
 from jaxrl.blocks.spaces import clip_actions
 from jaxrl.errors import InputError, unknown
@@ -37,6 +38,7 @@ class Result:
             `run`, `episode` (from 1), `return` and `length`.
         experiment: The resolved settings, as in the folder's `config.toml`.
         swept: The swept names.
+        unfinished: How many runs have steps left to take. Only a loaded folder can have any.
         compile_seconds: Time spent tracing and compiling.
         run_seconds: Time spent on everything else: training, evaluation and checkpoints.
     """
@@ -49,6 +51,7 @@ class Result:
         plan: Callable[[], Plan],
         compile_seconds: float,
         run_seconds: float,
+        finished: int | None = None,
     ) -> None:
         self._manifest, self._agents, self._plan = manifest, agents, plan
         self.experiment: dict[str, Any] = manifest["experiment"]
@@ -56,6 +59,8 @@ class Result:
         seeds = self.experiment["seeds"]
         self._seeds_each: int = seeds if isinstance(seeds, int) else len(seeds)
         self.swept: list[str] = list(manifest["labels"][0])
+        total = len(manifest["labels"]) * self._seeds_each
+        self.unfinished: int = 0 if finished is None else total - finished
         # Labels come from the manifest, where they keep their types, and never from a CSV file.
         measured = tables.runs.drop(columns=self.swept, errors="ignore")
         labels = pd.DataFrame(manifest["labels"]).iloc[measured["run"] // self._seeds_each]
@@ -69,11 +74,14 @@ class Result:
     @property
     def title(self) -> str:
         """The algorithm and the environment."""
-        algorithm, env = (
-            self.experiment[key].removeprefix("custom:") for key in ("algorithm", "env")
-        )
+        algorithm = self.experiment["algorithm"].removeprefix(notation.CUSTOM)
+        return f"{algorithm} on {self.environment}"
+
+    @property
+    def environment(self) -> str:
+        """The environment's name, and its protocol if that is not the default."""
         protocol = " (published protocol)" if self.experiment.get("published_protocol") else ""
-        return f"{algorithm} on {env}{protocol}"
+        return self.experiment["env"].removeprefix(notation.CUSTOM) + protocol
 
     @property
     def steps(self) -> int:
@@ -89,12 +97,6 @@ class Result:
     def steps_per_second(self) -> float:
         """Environment steps of all runs together, per second of `run_seconds`."""
         return int(self.runs["steps"].sum()) / self.run_seconds
-
-    @property
-    def unfinished(self) -> int:
-        """How many runs have steps left to take. Only a loaded folder can have any."""
-        finished = int((self.runs["steps"] >= self.experiment["steps"]).sum())
-        return len(self._manifest["labels"]) * self._seeds_each - finished
 
     def config(self, run: int = 0) -> Any:
         """A run's config, with its swept values."""
@@ -112,9 +114,9 @@ class Result:
         setup = self.setup(run)
         like = programs.layout(setup, self._plan().shape(setup))[0].state
         wave, runs = next(x for x in enumerate(self._manifest["waves"]) if run in x[1])
-        if self._agents[wave] is None:
-            raise InputError(f"The checkpoints of run {run}, in the folder's waves/, are gone.")
         if isinstance(path := self._agents[wave], Path):
+            if not path.exists():
+                raise InputError(f"The checkpoint with run {run}'s agent is gone: {path}")
             checkpoints.verified_index(path, "agents")
             self._agents[wave] = checkpoints.read_agents(path, like)
         row = runs.index(run)
@@ -130,10 +132,9 @@ class Result:
         def policy(key: jax.Array, obs: Any) -> jax.Array:
             spec = setup.task.spec
             batch = jax.tree.map(lambda _, x: jnp.asarray(x)[None], spec.obs, obs)
-            action = setup.algorithm.act(key, state, batch, setup.config, step=step, greedy=greedy)[
-                0
-            ][0]
-            return clip_actions(spec.action, action)
+            act = setup.algorithm.act
+            actions, _ = act(key, state, batch, setup.config, step=step, greedy=greedy)
+            return clip_actions(spec.action, actions[0])
 
         return policy
 
@@ -172,14 +173,13 @@ class Result:
         scores = self.runs["final_return"]
         if not self.experiment["eval_episodes"]:
             scores = self.runs["run"].map(self.curves.groupby("run")["train_return"].last())
-        return scores.mask(self.runs["diverged"], scores[~self.runs["diverged"]].min()).rename(
-            "score"
-        )
+        diverged = self.runs["diverged"]
+        return scores.mask(diverged, scores[~diverged].min()).rename("score")
 
     def settings(self) -> list[tuple[dict[str, Any], pd.DataFrame]]:
         """Each swept setting, with its rows of `runs`."""
         groups = self.runs.groupby(self.runs["run"] // self._seeds_each)
-        return [(self._manifest["labels"][index], rows) for index, rows in groups]  # type: ignore[call-overload]
+        return [(self._manifest["labels"][index], rows) for index, rows in groups]
 
     def table(self) -> pd.DataFrame:
         """For each setting, the interquartile mean of `scores` with its 95% interval."""
@@ -202,6 +202,7 @@ class Result:
         A run that never gets there, or that diverged, has infinity.
         """
         self.check_metric(metric)
+        threshold = checked_number("threshold", threshold, float)
         first = self.curves[self.curves[metric] >= threshold].groupby("run")["step"].min()
         return self.runs["run"].map(first).astype(float).mask(self.runs["diverged"]).fillna(np.inf)
 

@@ -1,4 +1,4 @@
-"""Statistics over runs, as Agarwal et al. (2021) recommend. Intervals are 95% percentile bootstraps.
+"""Statistics over runs, after Agarwal et al. (2021). Intervals are 95% percentile bootstraps.
 
 Scores must be finite. `Result.scores` gives diverged runs a finite one, so that none is dropped.
 """
@@ -16,7 +16,7 @@ RESAMPLES = 2_000
 
 
 class Estimate(NamedTuple):
-    """A statistic and its interval, which is NaN for a single run."""
+    """A statistic and its interval, which is NaN for a single run or with no resamples."""
 
     value: Any
     low: Any
@@ -64,7 +64,7 @@ def _finite(scores: ArrayLike) -> np.ndarray:
 def _bootstrap(statistic: Callable[..., Any], resamples: int, *samples: ArrayLike) -> Estimate:
     arrays = [_finite(sample) for sample in samples]
     value = statistic(*arrays, axis=-1)
-    if min(array.shape[-1] for array in arrays) < 2:
+    if not resamples or min(array.shape[-1] for array in arrays) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
     interval = scipy.stats.bootstrap(
         arrays,

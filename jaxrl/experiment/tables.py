@@ -50,7 +50,7 @@ def tabulate(members: list[Member], snapshot: Snapshot, steps: int) -> Tables:
 def curves(
     members: list[Member], log: Log, scores: Scores, span: Any = (0, np.inf)
 ) -> pd.DataFrame:
-    """A row for each logged point that ends within `span`, its start excluded."""
+    """A row for each logged point that was completed within `span`, its start excluded."""
     ends, means = log.ends[0], logs.means(log)
     # A long iteration can leave points empty. Their evaluations belong to the row before.
     reached = np.maximum.accumulate(means["step"], axis=1)
@@ -62,7 +62,9 @@ def curves(
         for name, values in scored.items():
             evaluations.setdefault(name, np.full(reached.shape, np.nan))[rows] = values
     run = np.broadcast_to(np.array([member.run for member in members])[:, None], reached.shape)
-    shown = has_row & (ends > span[0]) & (ends <= span[1])
+    # So a row is complete only once the empty points after it have had their evaluations.
+    complete = np.maximum(ends, ends[np.maximum(np.searchsorted(ends, reached, "right") - 1, 0)])
+    shown = has_row & (complete > span[0]) & (complete <= span[1])
     columns = {"run": run, **means, **evaluations}
     return pd.DataFrame(
         {

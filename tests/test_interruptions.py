@@ -1,0 +1,162 @@
+"""However an experiment is stopped or extended, it ends as if it had run straight through."""
+
+import signal
+
+import flax.linen as nn
+import pytest
+from probes import only_on_cpu, short_or_long
+from test_placement import finished, python, waves
+from test_sweeps import DQN, TABULAR, assert_same_result, train
+
+import jaxrl
+from jaxrl import InputError, reinforce
+from jaxrl.experiment import execute
+
+
+class Squash(nn.Module):
+    scale: float = 1.0
+
+    def __call__(self, x):
+        return nn.tanh(self.scale * x)
+
+
+EPISODIC = {
+    "env": short_or_long(limit=6),
+    "config": reinforce.Config(network=Squash(), batch_episodes=4, num_envs=2, baseline="none"),
+    "steps": 200,
+    "log_every": 10,  # shorter than an iteration, so some points stay empty
+    "log_episodes": 30,
+    "eval_episodes": 2,
+    "progress": False,
+}
+EXPERIMENTS = pytest.mark.parametrize(
+    "experiment", [DQN, TABULAR, EPISODIC], ids=["replay", "tabular", "episodic"]
+)
+
+
+def code(experiment):
+    """What a folder cannot hold."""
+    return {key: experiment[key] for key in ("env", "config") if experiment is EPISODIC}
+
+
+def checkpoints(folder):
+    return sorted(x.relative_to(folder / "waves").as_posix() for x in folder.glob("waves/*/*"))
+
+
+# The command line, which sends itself a signal on the n-th return from a function.
+VICTIM = """
+import os, pkgutil, sys
+from jaxrl.cli.main import main
+from jaxrl.experiment import execute, placement
+owner, name, calls, number, *arguments = sys.argv[1:]
+execute.CHUNK_SECONDS = 1e9  # a wave's first chunk is one iteration; others end at evaluations
+placement.workers, placement.CPU_WAVE_RUNS_PER_CORE = lambda: 2, 1
+owner, seen = pkgutil.resolve_name("jaxrl.experiment." + owner), []
+function = getattr(owner, name)
+def signalling(*args):
+    result = function(*args)
+    seen.append(name)
+    if len(seen) == int(calls):
+        os.kill(os.getpid(), int(number))
+    return result
+setattr(owner, name, signalling)
+sys.exit(main(arguments))
+"""
+
+
+@only_on_cpu
+def test_real_processes_stopped_at_several_moments(tmp_path):
+    expected = train(DQN, seeds=5, eval_every=200, checkpoint_seconds=0, out=tmp_path / "whole")
+    out = tmp_path / "stopped"
+
+    def stop(owner, name, calls, number, *arguments):
+        arguments = arguments or ("resume", out)
+        status, _, err = finished(python(VICTIM, owner, name, calls, int(number), *arguments))
+        assert "Traceback" not in err, err
+        return status
+
+    start = "train", "--config", tmp_path / "whole/config.toml", "--out", out
+    assert stop("wave:Wave", "advance", 1, signal.SIGKILL, *start) == -signal.SIGKILL
+    assert waves(out) == [[0, 1], [2, 3], [4]]
+    with pytest.raises(InputError, match="no checkpoint yet"):
+        jaxrl.load(out)
+
+    assert stop("wave:Wave", "advance", 2, signal.SIGINT) == 130
+    assert checkpoints(out) == ["0000/0000000020", "0000/0000000200"]
+    assert "5 runs are unfinished" in jaxrl.load(out).summary()
+
+    # Within a checkpoint's write: its arrays and tables are there, but not yet its index.
+    assert stop("checkpoints", "write_tables", 4, signal.SIGKILL) == -signal.SIGKILL
+    assert checkpoints(out)[-2:] == ["0001/0000000020", "0001/0000000200.partial"]
+    assert jaxrl.load(out).runs["steps"].tolist() == [400, 400, 20, 20]
+
+    assert stop("wave:Wave", "advance", 4, signal.SIGTERM) == 143
+    assert checkpoints(out)[2:] == ["0001/0000000200", "0001/0000000400", "0002/0000000020"]
+
+    trained = set()
+    result = jaxrl.resume(out, progress=False, callback=lambda x: trained.update(x.curves["run"]))
+    assert trained == {4}
+    assert_same_result(result, expected)
+    assert_same_result(jaxrl.load(out), expected)
+    for name in ("runs.csv", "curves.csv", "config.toml"):
+        assert (out / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+@EXPERIMENTS
+def test_ctrl_c_saves_at_once_and_resume_goes_on_exactly(experiment, tmp_path):
+    def interrupt(now):
+        if now.steps_done >= 3 * 70:
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train(experiment, seeds=3, eval_every=70, out=tmp_path, callback=interrupt)
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert checkpoints(tmp_path) == ["0000/0000000070"]
+    result = jaxrl.resume(tmp_path, progress=False, **code(experiment))
+    assert_same_result(result, train(experiment, seeds=3, eval_every=70))
+
+
+@EXPERIMENTS
+def test_an_extended_run_is_the_longer_run(experiment, tmp_path):
+    train(experiment, seeds=2, steps=93, eval_every=70, out=tmp_path)
+    result = jaxrl.resume(tmp_path, experiment["steps"], progress=False, **code(experiment))
+    assert_same_result(result, train(experiment, seeds=2, eval_every=70))
+    assert_same_result(jaxrl.load(tmp_path, **code(experiment)), result)
+    with pytest.raises(InputError, match="steps must be at least"):
+        jaxrl.resume(tmp_path, 100, **code(experiment))
+
+
+def test_a_stopped_extension_does_not_pass_for_finished(tmp_path):
+    def crash(now):
+        raise RuntimeError
+
+    assert train(EPISODIC, steps=93, out=tmp_path).steps > 94  # its last episodes went past both
+    with pytest.raises(RuntimeError):
+        jaxrl.resume(tmp_path, 94, progress=False, callback=crash, **code(EPISODIC))
+    assert not (tmp_path / "runs.csv").exists()
+    with pytest.raises(InputError, match="1 runs are unfinished"):
+        jaxrl.load(tmp_path).table()
+
+
+def test_a_callback_sees_every_row_whole_however_short_the_chunks(monkeypatch):
+    expected, rows = train(EPISODIC, eval_every=5), []
+    monkeypatch.setattr(execute, "CHUNK_SECONDS", 0)
+    result = train(EPISODIC, eval_every=5, callback=lambda now: rows.extend(now.curves.values))
+    assert_same_result(result, expected)
+    assert str([row.tolist() for row in rows]) == str(expected.curves.values.tolist())
+
+
+def test_python_objects_must_be_given_again_and_be_the_same(tmp_path):
+    result, same = train(EPISODIC, out=tmp_path), code(EPISODIC)
+    assert jaxrl.load(tmp_path).summary() == result.summary()
+    for changes, message in [
+        ({"env": None}, "pass the same env="),
+        ({"config": None}, "pass the same config="),
+        ({"env": short_or_long(limit=7)}, "env_params was"),
+        ({"env": (jaxrl.wrappers.StickyActions(same["env"][0]), same["env"][1])}, "StickyActions"),
+        ({"config": same["config"].replace(gamma=0.5)}, "gamma was 0.99"),
+        ({"config": same["config"].replace(network=Squash(2.0))}, "scale=2.0"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            jaxrl.resume(tmp_path, **same | changes)
