@@ -70,7 +70,11 @@ def scaling(flags: argparse.Namespace) -> None:
     # Steps before learning starts are cheaper, and evaluation takes longer as agents improve.
     even = "--learning-starts 0 --eval-episodes 0 --json"
     sizes = (runs, steps), (10 * runs, steps), (runs, 10 * steps)
-    results = [train(f"--seeds {n} --steps {length} {even}") for n, length in sizes]
+    # Each compiles, so that their peaks compare. A folder's fixed cost would flatter the ratios.
+    results = [
+        train(f"--seeds {n} --steps {length} {even}", save=False, JAX_ENABLE_COMPILATION_CACHE="0")
+        for n, length in sizes
+    ]
     for (n, length), result in zip(sizes, results, strict=True):
         print(
             f"{n:4} runs of {length:9,} steps: {result.run_seconds:6.2f} s "

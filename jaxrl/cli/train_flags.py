@@ -126,7 +126,7 @@ def _value(text: str) -> Any:
 
 
 def _pairs(flag: str, items: list[str]) -> list[tuple[str, str]]:
-    pairs = []
+    pairs: list[tuple[str, str]] = []
     for item in items:
         name, equals, value = item.partition("=")
         name = name.strip().replace("-", "_")

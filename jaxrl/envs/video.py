@@ -1,6 +1,7 @@
 """One episode of a policy as an animated GIF."""
 
 import importlib.util
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,8 @@ def _draw(task: Task, one: Envs) -> np.ndarray:
     if task.name in vis_gym.SUPPORTED_GYM_ENVS:
         if importlib.util.find_spec("pygame") is None:
             raise InputError(f"Drawing {task.name} needs pygame. Install jaxrl's video extra.")
+        for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # else it seeks devices every frame
+            os.environ.setdefault(driver, "dummy")
         return vis_gym.render_gym_frame(task.name, state, task.params)
     if hasattr(env, "render"):
         figure, _ = env.render(state, task.params)

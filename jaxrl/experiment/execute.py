@@ -123,7 +123,9 @@ class Execution:
 
         restored = None
         if saved:
-            restored = checkpoints.read(*saved, *programs.layout(setup, self.plan.shape(setup)))
+            path, index = saved
+            carry, log = programs.layout(setup, self.plan.shape(setup))
+            restored = checkpoints.read(path, index, carry, log)
         wave = Wave(self.plan, members, placed, self.pool, restored)
         reported, chunk = before["reached"], setup.pace.steps
         while not wave.finished:
@@ -155,7 +157,7 @@ class Execution:
         log = functools.cache(wave.log)
 
         def recent_return() -> float:
-            episodes, returns = np.moveaxis(log().sums[:, :, 0, :2].sum(0), -1, 0)
+            episodes, returns = log().sums[:, :, 0, :2].sum(0).T
             latest = np.flatnonzero(episodes)[-2:]
             return returns[latest].sum() / episodes[latest].sum() if len(latest) else np.nan
 

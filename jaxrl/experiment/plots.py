@@ -196,7 +196,7 @@ def _heatmap(axes: Axes, result: "Result", across: str, up: str) -> None:
     image = axes.imshow(cells, origin="lower", aspect="auto")
     for (row, column), value in np.ndenumerate(cells.to_numpy()):
         if np.isfinite(value) and cells.size <= MAX_TICKS**2:
-            colour = "black" if image.norm(value) > 0.6 else "white"
+            colour = "black" if np.asarray(image.norm(value)) > 0.6 else "white"
             axes.text(column, row, number(value), ha="center", va="center", color=colour)
     _ticks(axes.xaxis, range(cells.shape[1]), cells.columns)
     _ticks(axes.yaxis, range(cells.shape[0]), cells.index)

@@ -63,7 +63,8 @@ def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> 
     steps to do so over all runs, which is infinite unless most did.
     """
     everything = entries(results)
-    scores, rows = pooled_scores(everything), []
+    scores = pooled_scores(everything)
+    rows: list[dict[str, Any]] = []
     for entry, own in zip(everything, scores, strict=True):
         row = {
             "label": entry.label,

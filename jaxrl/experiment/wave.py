@@ -59,7 +59,7 @@ class Wave:
         shape = plan.shape(setup)
         ends = np.pad(self.ends, (0, shape.points - len(self.ends)), "edge")
         setups = jax.tree.map(_stack, *(plan.setups[member.setting] for member in members))
-        seeds = np.uint32([member.seed for member in members])
+        seeds = np.array([member.seed for member in members], np.uint32)
 
         def load(index: int) -> _Batch:
             # The last batch is filled up with copies of the last run.
