@@ -127,7 +127,9 @@ def test_the_q_actor_critic_values_an_action_beyond_its_bounds_as_the_bound():
 
 def test_ppo_clips_on_both_sides_and_keeps_its_targets_through_the_epochs():
     config = ppo.Config(**LINEAR, epochs=2, minibatches=1, gae_lambda=0.6, entropy_weight=0.3)
+    config = config.replace(normalize_obs=True)  # which changes nothing until it has seen data
     state = random_state(ppo, SPEC, config)
+    state = state.replace(normalizer=normalization.normalizer(BATCH.obs[0], config))
     advantage, value_loss = advantages(state, 0.6)
     advantage = (advantage - advantage.mean()) / advantage.std()
     # Each sign of the advantage meets ratios below, above and within the range.
@@ -145,6 +147,7 @@ def test_ppo_clips_on_both_sides_and_keeps_its_targets_through_the_epochs():
         expected = descended(loss, descended(loss, getattr(state, name).params))
         assert_close(getattr(new, name).params, expected)
     assert (new.steps, new.updates) == (12, 2)
+    assert_close(new.normalizer.obs[0].mean, BATCH.obs.mean((0, 1)))
     with pytest.raises(InputError, match="log_prob"):
         jax.eval_shape(ppo.update, key(), state, BATCH, config)
 

@@ -1,5 +1,6 @@
 """Distributional heads, noisy layers and prioritized replay."""
 
+import dataclasses
 import itertools
 
 import flax.linen as nn
@@ -226,15 +227,27 @@ def test_the_ends_of_the_range_never_find_an_empty_slot():
     assert found[:2] == [17, 300] and set(found) <= set(index.tolist())
 
 
-def test_the_loop_writes_each_samples_error_back_as_its_priority():
-    sizes = {"num_envs": 2, "batch_size": 16, "buffer_size": 64, "learning_starts": 16}
-    config = dqn.Config(
-        **LINEAR, **sizes, prioritized=True, replay_ratio=0.5, priority_exponent=0.5
+def test_the_loop_writes_errors_back_as_priorities_and_anneals_the_weights():
+    def update(key, state, batch, config):
+        state, metrics = dqn.update(key, state, batch, config)
+        return state, {"priority": metrics.priority, "least_weight": batch.weight.min()}
+
+    sizes = {"num_envs": 2, "batch_size": 32, "buffer_size": 64, "learning_starts": 16}
+    config = dqn.Config(**LINEAR, **sizes, prioritized=True, replay_ratio=0.5).replace(
+        learning_rate=0, priority_exponent=0.5, importance_start=0.2, importance_steps=100
     )
-    config = config.replace(learning_rate=0)
-    run = jaxrl.make_train(two_steps(first=4, second=-9), config, steps=100)
-    state = jax.tree.map(np.zeros_like, random_state(dqn, run.setup.task.spec, config))
-    ring = jax.device_get(jax.jit(lambda k: run.advance(run.init(k, state), 20)[0].memory)(key()))
+    setup = jaxrl.make_train(two_steps(first=4, second=-9), config, steps=100).setup
+    spy = dataclasses.replace(setup.algorithm, update=update)
+    run = jaxrl.Run(setup.replace(algorithm=spy), 100)
+    state = jax.tree.map(np.zeros_like, random_state(dqn, setup.task.spec, config))
+
+    @jax.jit
+    def train(key):
+        return jax.lax.scan(lambda x, _: run.advance(x, 1), run.init(key, state), length=20)
+
+    carry, metrics = jax.device_get(train(key()))
     # All values are 0, so errors are rewards. The oldest rows have surely been replayed.
-    assert_close(ring.priorities[-1][:16], np.tile([2, 2, 3, 3], 4))
-    assert not ring.priorities[-1][56:].any()
+    assert_close(carry.memory.priorities[-1][:16], np.tile([2, 2, 3, 3], 4))
+    assert not carry.memory.priorities[-1][56:].any()
+    beta = 0.2 + 0.8 * np.arange(16, 56, 2) / 100
+    assert_close(metrics["least_weight"][5:], (2 / 3) ** beta[5:])

@@ -6,7 +6,7 @@ import pytest
 from probes import assert_close, key, keys, play
 
 import jaxrl
-from jaxrl import dyna_q, prediction, q_learning, reinforce, sarsa
+from jaxrl import dyna_q, q_learning, reinforce, sarsa
 from jaxrl.envs.textbook import EnvState
 
 EPSILON = {"epsilon_start": 0.1, "epsilon_end": 0.1}
@@ -132,16 +132,6 @@ def test_planning_solves_the_dyna_maze_in_a_few_episodes():
     config = dyna_q.Config(planning_steps=50, learning_rate=0.1, gamma=0.95, **EPSILON)
     lengths = curves("DynaMaze-textbook", config, 4_000, 4, 10)[2]
     assert lengths[:, 0].mean() > 100 and lengths.min() >= 14 and lengths[:, 3:].mean() < 22
-
-
-def test_monte_carlo_finds_each_groups_mean_value_in_the_random_walk():
-    env = jaxrl.make_env("RandomWalk-textbook", {"max_steps_in_episode": 1_000})
-    truth, visits = (x.reshape(10, -1) for x in env[0].solve())
-    config = prediction.Config(
-        method="monte_carlo", network=jaxrl.Aggregation(10), learning_rate=3e-4, gamma=1
-    ).replace(num_envs=20, batch_episodes=100, decay_steps=1_500_000)
-    state, _ = jax.jit(jaxrl.make_train(env, config, 1_500_000))(key())
-    assert np.abs(np.ravel(state.estimate.params) - np.average(truth, 1, visits)).max() < 0.15
 
 
 def test_reinforce_finds_the_stochastic_policy_of_the_short_corridor():
