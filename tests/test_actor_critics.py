@@ -3,8 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from probes import Clock, ClockParams, assert_close, key, keys
-from test_contract import (
+from by_hand import (
     LINEAR,
     RATE,
     descended,
@@ -14,6 +13,7 @@ from test_contract import (
     random_batch,
     random_state,
 )
+from probes import Clock, ClockParams, assert_close, key, keys
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, Spec, Transition, a2c, ppo, q_actor_critic

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
+from by_hand import linear, random_batch, random_state
 from probes import assert_close, key, keys
-from test_contract import linear, random_batch, random_state
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, Spec, cem

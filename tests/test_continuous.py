@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from by_hand import LINEAR, RATE, descended, linear, random_batch, random_state
 from probes import assert_close, key
 from scipy.stats import norm
-from test_contract import LINEAR, RATE, descended, linear, random_batch, random_state
 
 from jaxrl import Box, Spec, sac, td3
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from by_hand import random_state
 from probes import Clock, ClockParams, assert_close, key, keys
-from test_contract import random_state
 
 import jaxrl
 from jaxrl import InputError, Transition, cem, q_learning, sarsa

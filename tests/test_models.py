@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from by_hand import LINEAR, RATE, descended, linear, pick, random_batch, random_state
 from probes import assert_close, key, keys
 from scipy.special import expit
-from test_contract import LINEAR, RATE, descended, linear, pick, random_batch, random_state
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, Spec, Transition, dyna, dyna_q
@@ -26,7 +26,7 @@ def imagined(steps, slots, forget=False, offered=None, models=1):
 
     def one(key):
         def observe(model, x):
-            return tabular_model.observe(x[0], model, x[1], 1, forget), None
+            return tabular_model.observe(x[0], model, x[1], forget), None
 
         sample_key, *_ = all_keys = jax.random.split(key, 1 + len(steps))
         real = all_keys[1:], Imagined(*columns(steps))

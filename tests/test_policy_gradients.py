@@ -5,9 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from probes import assert_close, key, keys
-from scipy.stats import norm
-from test_contract import (
+from by_hand import (
     LINEAR,
     RATE,
     descended,
@@ -18,6 +16,8 @@ from test_contract import (
     random_state,
     slope,
 )
+from probes import assert_close, key, keys
+from scipy.stats import norm
 
 from jaxrl import Box, Discrete, InputError, Spec, Transition, reinforce
 

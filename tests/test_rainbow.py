@@ -7,8 +7,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from probes import assert_close, key, keys, two_steps
-from test_contract import (
+from by_hand import (
     LINEAR,
     descended,
     linear,
@@ -17,6 +16,7 @@ from test_contract import (
     random_state,
     slope,
 )
+from probes import assert_close, key, keys, two_steps
 
 import jaxrl
 from jaxrl import Box, Discrete, Spec, dqn, replay

@@ -5,8 +5,8 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from by_hand import LINEAR, descended, linear, pick, random_batch, random_state
 from probes import assert_close, key, two_steps
-from test_contract import LINEAR, descended, linear, pick, random_batch, random_state
 
 import jaxrl
 from jaxrl import (

@@ -28,12 +28,15 @@ class Config(EpisodeConfig):
     population: int = setting(64, doc="Candidates in each generation.", low=2, static=True)
     elite_fraction: float = setting(0.2, doc="The share that is refitted to.", low=0, high=1)
     episodes_per_candidate: int = setting(1, doc="Episodes that score each.", low=1, static=True)
+    shared_luck: bool = setting(
+        False, doc="Give parallel environments the same random numbers, for fairer comparisons."
+    )
     initial_std: float = setting(1.0, doc="The first spread of every parameter.", low=0)
     extra_std: float = setting(0.3, doc="Noise whose variance is added to each refit.", low=0)
     extra_generations: int = setting(50, doc="Generations over which that variance fades.", low=0)
 
     @property
-    def batch_episodes(self) -> int:  # type: ignore[override]
+    def batch_episodes(self) -> int:
         return self.population * self.episodes_per_candidate
 
 
@@ -132,7 +135,7 @@ def update(
     batch = check_episodes(batch, state.spec)
     if batch.mask.shape[1] % config.population:
         raise InputError(
-            f"The batch needs the same number of episodes for each of {config.population} candidates."
+            f"Each of the {config.population} candidates needs as many episodes as the rest."
         )
     totals = (returns.powers(config.gamma, len(batch.mask))[:, None] * batch.reward).sum(0)
     scores = totals.reshape(-1, config.population).mean(0)

@@ -23,6 +23,7 @@ from jaxrl.blocks.q_heads import HeadConfig
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.errors import InputError
 
 
 class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
@@ -191,4 +192,6 @@ def _shares(batch: Transition, networks: int, config: Config) -> Any:
         return 1 / networks
     alternating = jnp.arange(len(batch.reward)) % 2  # for data that did not come from `act`
     learner = (batch.extras or {}).get("learner", alternating)
+    if jnp.shape(learner) != alternating.shape:
+        raise InputError("batch.extras['learner'] must have the shape of batch.reward.")
     return jnp.arange(2)[:, None] == learner

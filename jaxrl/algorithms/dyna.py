@@ -74,7 +74,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh agent and model."""
     if not isinstance(spec.obs, Box) or len(spec.obs.shape) != 1 or spec.obs.dtype.kind != "f":
         raise InputError(
-            "dyna models vectors of floats. Use dyna_q where there are finitely many states, or dqn."
+            "dyna models vectors of floats. Use dyna_q for finitely many states, or dqn."
         )
     agent_key, model_key = jax.random.split(key)
     agent, obs = dqn.init(agent_key, spec, config), zeros(spec.obs, 1)

@@ -61,7 +61,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A table of zeros and an empty model."""
     table = estimator(spec, config).init(key)
     slots = config.outcomes if config.model == "counts" else 1
-    model = tabular_model.init(*table.params.shape, slots)
+    model = tabular_model.init(len(table.params), spec.num_actions, slots)
     return State((table,), jnp.int32(0), jnp.int32(0), spec, model)
 
 
@@ -72,7 +72,7 @@ def plan(key: jax.Array, state: State, config: Config) -> State:
     imagined = tabular_model.sample(key, state.model, config.planning_steps, offered)
     reward = imagined.reward
     if config.kappa is not None:
-        untried_for = state.steps - state.model.last_tried[imagined.state, imagined.action]
+        untried_for = state.model.clock - state.model.last_tried[imagined.state, imagined.action]
         reward += config.kappa * jnp.sqrt(untried_for)
     start, action, _, end, terminated = imagined
     batches = Transition(start, action, reward, end, terminated, jnp.zeros_like(terminated))
@@ -99,11 +99,11 @@ def update(
         real, keys = sample
         model_key, plan_key = jax.random.split(keys[0])
         state, error = q_learning.learn(state, real, config)
-        one, steps = jax.tree.map(lambda x: x[0], real), state.steps + 1
+        one = jax.tree.map(lambda x: x[0], real)
         start, end = (config.network.row(state.spec, obs) for obs in (one.obs, one.next_obs))
         seen = Imagined(start, one.action, one.reward, end, one.terminated)
-        model = tabular_model.observe(model_key, state.model, seen, steps, config.model != "counts")
-        state = state.replace(model=model, steps=steps)
+        model = tabular_model.observe(model_key, state.model, seen, config.model != "counts")
+        state = state.replace(model=model, steps=state.steps + 1)
         return plan(plan_key, state, config) if config.planning_steps else state, error
 
     return estimator(state.spec, config).sweep(

@@ -102,7 +102,9 @@ def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:
     """Learn from `[time, episode, ...]` with a `mask`, in the order that online learning would."""
-    batch = jax.tree.map(jnp.asarray, check_episodes(batch, state.spec))
+    batch = check_episodes(batch, state.spec)
+    empty_last = jnp.argsort(~batch.mask.any(0))
+    batch = jax.tree.map(lambda x: x[:, empty_last], batch)
     lengths = batch.mask.sum(0)
     to_go = jnp.pad(returns.to_go(batch.reward, config.gamma), ((0, 1), (0, 0)))
 

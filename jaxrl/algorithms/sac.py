@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018 and 2019).
 
 The critics move toward `r + gamma * (min Q̄(s', a') - α log π(a' | s'))`. The actor, a Gaussian
-squashed into the bounds, climbs `min Q(s, a) - α log π(a | s)`, and α holds its entropy at a target.
+squashed into the bounds, climbs `min Q(s, a) - α log π(a | s)`, and α steers its entropy.
 """
 
 import math

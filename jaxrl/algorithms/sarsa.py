@@ -62,9 +62,8 @@ def learn(state: State, batch: Transition, config: Config) -> tuple[State, jax.A
     estimate, error = estimator(state.spec, config).move_toward(
         state.estimates[0], batch.obs, batch.action, target, batch.weight, state.steps
     )
-    return state.replace(estimates=(estimate,), updates=state.updates + 1), error * (
-        batch.weights > 0
-    )
+    error = jnp.where(batch.weights > 0, error, 0)
+    return state.replace(estimates=(estimate,), updates=state.updates + 1), error
 
 
 def update(

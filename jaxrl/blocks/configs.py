@@ -1,6 +1,6 @@
 """The bases of algorithms' configs. The base that a config extends chooses its training loop."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 
@@ -111,7 +111,7 @@ class OnlineConfig(RolloutConfig):
 
 
 class EpisodeConfig(Config):
-    """For algorithms that learn from `batch_episodes` whole episodes, `[time, episode, ...]`."""
+    """For algorithms that learn from whole episodes, `[time, episode, ...]`.
 
-    if TYPE_CHECKING:  # a setting or a property of each subclass
-        batch_episodes: int = 1
+    A subclass says how many with `batch_episodes`, as a static setting or a property.
+    """

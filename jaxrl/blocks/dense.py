@@ -13,16 +13,21 @@ NARROW = (
 
 
 class Dense(nn.Module):
-    """Computes what `flax.linen.Dense` does, from the same parameters."""
+    """Computes what `flax.linen.Dense` does, from the same parameters.
+
+    With `bfloat16` the product's operands are rounded to that, while weights and sums stay float32.
+    """
 
     features: int
     kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
+    bfloat16: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         product = _cpu_product if jax.default_backend() == "cpu" else _product
+        product = _rounded_product if self.bfloat16 else product
         return (product(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], -1)
 
 
@@ -30,6 +35,10 @@ def _product(x: jax.Array, kernel: jax.Array) -> Any:
     if len(kernel) <= NARROW:
         return sum(x[:, i, None] * kernel[i] for i in range(len(kernel)))
     return x @ kernel
+
+
+def _rounded_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return jnp.dot(jnp.bfloat16(x), jnp.bfloat16(kernel), preferred_element_type=jnp.float32)
 
 
 _cpu_product = jax.custom_jvp(_product)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxrl.blocks import optimizers, schedules
 from jaxrl.blocks.configs import Config
@@ -111,7 +112,9 @@ class Estimator(NamedTuple):
 
         if not self.is_linear:
             grads, error = jax.grad(loss, has_aux=True)(learner.params, target)
-            return optimizers.step(learner, grads, config, step), error
+            moved = optimizers.step(learner, grads, config, step)
+            # With nothing to learn from, momentum must not move the weights either.
+            return optax.tree.where(jnp.any(weight != 0), moved, learner), error
         # The same gradient, written for the few weights where it is not zero.
         _, error = loss(learner.params, target)
         rate = (
@@ -123,6 +126,7 @@ class Estimator(NamedTuple):
             rate *= schedules.linear(1.0, 0.0, config.decay_steps, step)
         rows, features = self._active(obs)
         change = (rate * weight * error / len(error))[:, None] * features
+        change = jnp.where(jnp.reshape(weight, (-1, 1)) == 0, 0, change)  # even if it is NaN
         params = learner.params.at[rows, action[:, None]].add(change, mode="promise_in_bounds")
         return Learner(params, None), error
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.blocks.settings import checked_number
-from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, States
+from jaxrl.blocks.spaces import Discrete, PyTree, Space, Spec, States
 from jaxrl.errors import InputError
 
 MAX_FEATURES = 2**24
@@ -94,7 +94,7 @@ class Aggregation(Features):
 
 @dataclasses.dataclass(frozen=True)
 class TileCoding(Features):
-    """`tilings` grids of `tiles` a dimension, offset by the odd numbers (Sutton and Barto, 9.5.4)."""
+    """`tilings` offset grids, with `tiles` along each dimension (Sutton and Barto, 9.5.4)."""
 
     tilings: int = 8
     tiles: int = 8
@@ -141,10 +141,9 @@ def is_finite(spec: Spec) -> bool:
     """Whether a plain `Table` can hold these observations."""
 
     def countable(space: Space) -> bool:
-        is_box = isinstance(space, Box)
-        return not is_box or (
-            space.dtype.kind in "biu" and bool((np.abs(space.bounds) < 2**24).all())
-        )
+        if isinstance(space, Discrete):
+            return True
+        return space.dtype.kind in "biu" and bool((np.abs(space.bounds) < 2**24).all())
 
     if spec.states is not None:
         return True

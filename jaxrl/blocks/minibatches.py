@@ -36,7 +36,7 @@ def run_epochs(
     samples: PyTree,
     config: MinibatchConfig,
 ) -> tuple[S, Any]:
-    """Call `learn` on each minibatch of each pass over `[samples, ...]`, and average its metrics."""
+    """Call `learn` on each minibatch of each pass over `samples`, and average its metrics."""
     count = len(jax.tree.leaves(samples)[0])
     orders = jax.vmap(lambda k: jax.random.permutation(k, count))(
         jax.random.split(key, config.epochs)

@@ -18,11 +18,15 @@ ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
 
 
 class MLP(nn.Module):
-    """Dense layers over the flattened observation. `layer_norm` precedes each activation."""
+    """Dense layers over the flattened observation. `layer_norm` precedes each activation.
+
+    `bfloat16` rounds the operands of their matrix products, which speeds up wide layers.
+    """
 
     hidden: Sequence[int] = (64, 64)
     activation: Activation = "relu"
     layer_norm: bool = False
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         _check_layers(self, "hidden")
@@ -32,7 +36,7 @@ class MLP(nn.Module):
     def __call__(self, obs: PyTree) -> jax.Array:
         x = flatten(obs)
         for width in self.hidden:
-            x = _activate(self, Dense(width)(x))
+            x = _activate(self, Dense(width, bfloat16=self.bfloat16)(x))
         return x
 
 
@@ -49,6 +53,7 @@ class ConvNet(nn.Module):
     stride: int | Sequence[int] = 1
     activation: Activation = "relu"
     layer_norm: bool = False
+    bfloat16: bool = False
 
     def __post_init__(self) -> None:
         _check_layers(self, "channels", "hidden")
@@ -65,7 +70,7 @@ class ConvNet(nn.Module):
         if all(x.ndim < 3 for x in jax.tree.leaves(obs)):
             raise InputError("ConvNet needs image observations. Use jaxrl.MLP for vectors.")
         features = [self._convolve(x) if x.ndim >= 3 else x for x in jax.tree.leaves(obs)]
-        return MLP(self.hidden, self.activation, self.layer_norm)(features)
+        return MLP(self.hidden, self.activation, self.layer_norm, self.bfloat16)(features)
 
     @nn.nowrap
     def _convolve(self, image: jax.Array) -> jax.Array:
@@ -74,7 +79,7 @@ class ConvNet(nn.Module):
         for channels, kernel, stride in zip(*layers, strict=True):
             if kernel > min(x.shape[1:3]):
                 raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
-            x = _activate(self, Conv(channels)(patches(x, kernel, stride)))
+            x = _activate(self, Conv(channels, bfloat16=self.bfloat16)(patches(x, kernel, stride)))
         return x
 
 

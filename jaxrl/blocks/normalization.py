@@ -74,7 +74,11 @@ class Normalizer(NamedTuple):
     def standardize(self, inputs: PyTree) -> PyTree:
         """A network's inputs, standardized if that is on."""
         leaves, structure = jax.tree.flatten(inputs)
-        return structure.unflatten(map(standardize, self.obs, leaves)) if self.obs else inputs
+        return (
+            jax.tree.unflatten(structure, map(standardize, self.obs, leaves))
+            if self.obs
+            else inputs
+        )
 
 
 def normalizer(inputs: PyTree, config: NormalizerConfig) -> Normalizer:

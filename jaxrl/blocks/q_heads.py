@@ -3,7 +3,8 @@
 A distribution's atoms lie along a leading axis, so indexing actions works alike for every head.
 """
 
-from typing import Any, Literal, NamedTuple
+import dataclasses
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ class HeadConfig(Settings):
             raise InputError(f"value_min ({ends[0]}) must be below value_max ({ends[1]}).")
 
     @property
-    def q_head(self) -> "Scalar | C51 | Quantile":
+    def q_head(self) -> "Scalar":
         """The chosen head's functions."""
         return {"scalar": Scalar, "c51": C51, "quantile": Quantile}[self.head](self)
 
@@ -45,11 +46,15 @@ class HeadConfig(Settings):
         return jnp.asarray(optax.huber_loss(error)) if self.loss == "huber" else error**2
 
 
-class Scalar(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Scalar:
     """The mean return itself."""
 
     config: HeadConfig
-    shape: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
 
     def mean(self, output: jax.Array) -> jax.Array:
         return output
@@ -64,19 +69,20 @@ class Scalar(NamedTuple):
         return jnp.abs(target - output)
 
 
-class Quantile(NamedTuple):
-    """Evenly spaced quantiles of the return (Dabney et al., 2018)."""
-
-    config: HeadConfig
-
+class _Distribution(Scalar):
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.config.atoms,)
 
+    def priority(self, output: jax.Array, target: jax.Array) -> jax.Array:
+        return self.penalty(output, target)
+
+
+class Quantile(_Distribution):
+    """Evenly spaced quantiles of the return (Dabney et al., 2018)."""
+
     def mean(self, output: jax.Array) -> jax.Array:
         return output.mean(0)
-
-    backup = Scalar.backup
 
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
         """Summed over quantiles, and averaged over the target's. With `mse` they are expectiles."""
@@ -88,15 +94,9 @@ class Quantile(NamedTuple):
             .mean(0)
         )
 
-    priority = penalty
 
-
-class C51(NamedTuple):
+class C51(_Distribution):
     """Logits over evenly spaced returns (Bellemare et al., 2017). Targets are logits too."""
-
-    config: HeadConfig
-
-    shape = Quantile.shape
 
     def mean(self, output: jax.Array) -> jax.Array:
         return (jax.nn.softmax(output, 0) * self._support(output)).sum(0)
@@ -121,8 +121,6 @@ class C51(NamedTuple):
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
         """The Kullback-Leibler divergence, which is the cross-entropy less a constant."""
         return (jnp.exp(target) * (target - jax.nn.log_softmax(output, 0))).sum(0)
-
-    priority = penalty
 
     def _support(self, like: jax.Array) -> jax.Array:
         return _leading(jnp.linspace(self.config.value_min, self.config.value_max, len(like)), like)

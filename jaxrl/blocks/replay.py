@@ -14,7 +14,7 @@ from flax import struct
 
 from jaxrl.blocks import returns, sum_tree
 from jaxrl.blocks.settings import checked_number, is_traced
-from jaxrl.blocks.spaces import PyTree, Space, Spec
+from jaxrl.blocks.spaces import PyTree, Space, Spec, same_structure
 from jaxrl.blocks.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
 
@@ -28,7 +28,7 @@ class Ring(struct.PyTreeNode):
     cursor: jax.Array  # the row to write next
     filled: jax.Array  # how many rows hold real transitions
     priorities: sum_tree.Tree | None
-    max_priority: jax.Array | None  # the highest so far, which new transitions get
+    max_priority: Any  # the highest so far, which new transitions get
     spec: Spec = struct.field(pytree_node=False)
     rows: int = struct.field(pytree_node=False)
     num_envs: int = struct.field(pytree_node=False)
@@ -66,7 +66,7 @@ def add(ring: Ring, step: Transition) -> Ring:
         )
     if any(x is not None for x in (step.steps, step.weight, step.next_action)):
         raise InputError("A ring stores plain steps: leave out steps, weight and next_action.")
-    if jax.tree.structure(step.extras) != jax.tree.structure(ring.data.extras):
+    if not same_structure(step.extras, ring.data.extras):
         raise InputError("extras must match the example that was given to replay.init.")
 
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
@@ -176,8 +176,8 @@ def _packed(batch: Transition, spec: Spec) -> Transition:
 
 
 def _pack(space: Space, x: Any) -> jax.Array:
-    x = jnp.asarray(x).reshape(len(x), -1)
-    if not np.can_cast(x.dtype, space.dtype) and space.dtype != np.float32:
+    x = jnp.asarray(x).reshape(len(x), -1)  # as everywhere in JAX, 64 bits become 32
+    if not np.can_cast(x.dtype, space.dtype):
         raise InputError(
             f"Storing {x.dtype} observations as {space.dtype} could lose information. "
             "Convert them yourself, or change the dtype in the Spec."

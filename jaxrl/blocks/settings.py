@@ -68,9 +68,13 @@ class Settings:
         return dataclasses.replace(self, **changes)
 
 
-@functools.cache
 def field_types(cls: type[Settings]) -> dict[str, tuple[Any, ...]]:
     """For each field, the alternatives in its annotation."""
+    return _field_types(typing.cast(Any, cls))
+
+
+@functools.cache
+def _field_types(cls: Any) -> dict[str, tuple[Any, ...]]:
     hints = typing.get_type_hints(cls)
 
     def alternatives(hint: Any) -> tuple[Any, ...]:
@@ -106,7 +110,7 @@ def checked_number(
 
 
 def _follow_overrides(cls: type[Settings]) -> None:
-    """Dataclasses take a field from the first base that has it, even if a later one overrides it."""
+    """Dataclasses take a field from the first base with it, even if a later one overrides it."""
     bases = [base for base in cls.__mro__[:0:-1] if "__dataclass_fields__" in vars(base)]
     taken = {name: x for base in bases for name, x in vars(base)["__dataclass_fields__"].items()}
     owners = {name: base for base in bases for name in inspect.get_annotations(base)}

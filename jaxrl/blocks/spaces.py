@@ -162,6 +162,12 @@ def clip_actions(space: Space, action: jax.Array) -> jax.Array:
     return jnp.clip(action, *space.bounds) if isinstance(space, Box) else action
 
 
+def same_structure(one: PyTree, other: PyTree) -> bool:
+    """Whether two pytrees differ at most in their leaves."""
+    structures: list[Any] = [jax.tree.structure(one), jax.tree.structure(other)]
+    return bool(structures[0] == structures[1])
+
+
 def zeros(spaces: PyTree, *batch: int) -> PyTree:
     """Zeros with the shapes and dtypes of `spaces`, under leading axes `batch`."""
     return jax.tree.map(lambda space: jnp.zeros((*batch, *space.shape), space.dtype), spaces)
@@ -171,7 +177,7 @@ def batch_shape(
     name: str, spaces: PyTree, values: PyTree, axes: tuple[str, ...]
 ) -> tuple[int, ...]:
     """The sizes of the leading `axes`, after checking that the rest of `values` fits `spaces`."""
-    if jax.tree.structure(values) != jax.tree.structure(spaces):
+    if not same_structure(values, spaces):
         raise InputError(
             f"{name} must be arrays in the structure {jax.tree.structure(spaces)}, "
             f"not {jax.tree.structure(values)}."

@@ -1,4 +1,4 @@
-"""Sampling in proportion to changing weights, at a cost that grows with the logarithm of their count.
+"""Sampling in proportion to changing weights, in time logarithmic in their number.
 
 The tree is a tuple of levels, from the root's children down to the weights. Nodes are wide, because
 one vectorized pass over 16 children costs less than four passes over two.

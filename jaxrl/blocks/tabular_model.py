@@ -1,6 +1,6 @@
 """A learned model of a finite environment, to sample experience from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ class Model(NamedTuple):
     last_tried: jax.Array  # [states, actions]: the step, counted from 1, or 0 for never
     seen: jax.Array  # [states]: its first `num_seen` entries are the states acted in
     num_seen: jax.Array
+    clock: jax.Array  # real steps so far
 
 
 class Imagined(NamedTuple):
@@ -32,10 +33,12 @@ def init(states: int, actions: int, slots: int) -> Model:
     shape = (states, actions, slots)
     staying = jnp.broadcast_to(2 * jnp.arange(states)[:, None, None], shape)
     counts = jnp.zeros(shape, jnp.int32)
-    return Model(staying, counts, jnp.zeros(shape), counts[..., 0], counts[:, 0, 0], jnp.int32(0))
+    return Model(
+        staying, counts, jnp.zeros(shape), counts[..., 0], counts[:, 0, 0], *jnp.zeros(2, jnp.int32)
+    )
 
 
-def observe(key: jax.Array, model: Model, real: Imagined, step: Any, forget: bool) -> Model:
+def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model:
     """Count one real transition, or with `forget` keep it alone.
 
     When a pair has more outcomes than slots, a new one merges into the rarest slot and takes it
@@ -51,9 +54,10 @@ def observe(key: jax.Array, model: Model, real: Imagined, step: Any, forget: boo
         outcome=model.outcome.at[slot].set(jnp.where(takes_over, outcome, model.outcome[slot])),
         visits=model.visits.at[slot].set(visits),
         reward=model.reward.at[slot].add((real.reward - model.reward[slot]) / visits),
-        last_tried=model.last_tried.at[pair].set(step),
+        last_tried=model.last_tried.at[pair].set(model.clock + 1),
         seen=model.seen.at[model.num_seen].set(real.state, mode="drop"),
         num_seen=model.num_seen + is_new,
+        clock=model.clock + 1,
     )
 
 

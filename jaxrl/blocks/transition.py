@@ -92,7 +92,7 @@ def check_episodes(batch: Transition, spec: Spec) -> Transition:
     check_batch(batch, spec, "time", "episode")
     if batch.mask is None or batch.weight is not None or batch.steps is not None:
         raise InputError(
-            "A batch of episodes needs a mask that is true on their real steps, and no weight or steps."
+            "A batch of episodes needs a mask of their real steps, and takes no weight or steps."
         )
     mask = jnp.asarray(batch.mask, bool)
 

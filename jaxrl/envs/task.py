@@ -56,6 +56,7 @@ class Task(struct.PyTreeNode):
     params: Any
     env: Any = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
+    shares_luck: bool = struct.field(pytree_node=False, default=False)  # one key for all envs
 
     @property
     def name(self) -> str:
@@ -76,7 +77,7 @@ class Task(struct.PyTreeNode):
 
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
-        obs, state = jax.vmap(self.env.reset, (0, None))(jax.random.split(key, count), self.params)
+        obs, state = jax.vmap(self.env.reset, (0, None))(self._keys(key, count), self.params)
         if hasattr(type(self.env), "fast_forward"):
             state = jax.vmap(self.env.fast_forward, (0, None))(state, clock)
         return Envs(self._typed(obs), strong(state), jnp.zeros(count), jnp.zeros(count, jnp.int32))
@@ -86,7 +87,7 @@ class Task(struct.PyTreeNode):
         space = self.spec.action
         applied = clip_actions(space, action)
         obs, state, reward, terminated, truncated, info = jax.vmap(self.env.step, (0, 0, 0, None))(
-            jax.random.split(key, len(action)), envs.state, applied.astype(space.dtype), self.params
+            self._keys(key, len(action)), envs.state, applied.astype(space.dtype), self.params
         )
 
         def per_env(x: Any, dtype: Any) -> jax.Array:
@@ -104,6 +105,11 @@ class Task(struct.PyTreeNode):
         episodes = Episodes(transition.done, returns, envs.episode_length + 1)
         running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
         return Envs(self._typed(obs), strong(state), *running), transition, episodes
+
+    def _keys(self, key: jax.Array, count: int) -> jax.Array:
+        if self.shares_luck:
+            return jnp.broadcast_to(key, (count, *key.shape))
+        return jax.random.split(key, count)
 
     def _typed(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)
@@ -156,7 +162,8 @@ def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) 
     if len(step) == 5:
         raise InputError(
             "This environment's step returns five values, so its done may be a termination or a "
-            "time limit. Say which with jaxrl.FiveValueAdapter(env, time_limit=..., resets_on_done=...)."
+            "time limit. Say which, by wrapping it as "
+            "jaxrl.FiveValueAdapter(env, time_limit=..., resets_on_done=...)."
         )
     if len(step) != 6 or "final_observation" not in step[-1]:
         raise InputError(

@@ -37,7 +37,7 @@ class Setup(struct.PyTreeNode):
         return self.loop.pace(self)
 
     def iterations(self, steps: Any) -> Any:
-        """How many iterations it takes to reach `steps`, or at least how many if the pace varies."""
+        """How many iterations it takes to reach `steps`, or the fewest if the pace varies."""
         return -((self.pace.warm_up - steps) // self.pace.steps)
 
 

@@ -31,6 +31,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     """Play a `[time, episode]` batch with a mask, and learn from it."""
     algorithm, task, config, horizon = setup.algorithm, setup.task, setup.config, setup.horizon
     count, lanes = config.batch_episodes, min(config.num_envs, config.batch_episodes)
+    task = task.replace(shares_luck=getattr(config, "shared_luck", False))
     reset_key, play_key, update_key = jax.random.split(key, 3)
 
     def step(key: jax.Array, envs: Envs, episode: jax.Array) -> tuple[Envs, Transition, Episodes]:

@@ -13,6 +13,7 @@ from jaxrl.algorithms import registry
 from jaxrl.algorithms.registry import Algorithm
 from jaxrl.blocks.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
+from jaxrl.blocks.spaces import same_structure
 from jaxrl.envs.task import Env, Task, make_task, strong
 from jaxrl.errors import InputError
 from jaxrl.loops import episodes, replay, rollout
@@ -44,12 +45,18 @@ class Run:
         carry, log = begin_log(self.setup, self.init(key), ends.astype(np.int32))
         carry, log = advance_to(self.setup, carry, log, pace.warm_up, self.steps)
         metrics = logs.means(log)
+        if pace.varies:  # a long iteration leaves the points that it jumps empty: repeat it there
+            filled = jax.lax.cummax(jnp.where(metrics["step"] > 0, np.arange(points), 0))
+            metrics = {name: column[filled] for name, column in metrics.items()}
         if carry.history is not None:
             metrics["episode_returns"], metrics["episode_lengths"] = carry.history.T
         return carry.state, metrics
 
     def init(self, key: jax.Array, state: Any = None) -> Carry:
-        """The run up to its first update. `state` replaces the freshly initialized agent."""
+        """The run up to its first update. `state` replaces the freshly initialized agent.
+
+        Schedules start again, so those of the state's counters that drive one return to zero.
+        """
         return init(self.setup, key, state)
 
     def advance(
@@ -60,7 +67,7 @@ class Run:
         if env_params is not None:
             setup = setup.replace(task=setup.task.replace(params=env_params))
         outgrown = 0 < setup.horizon < (setup.task.time_limit or 0)
-        if outgrown or jax.tree.structure(setup) != jax.tree.structure(self.setup):
+        if outgrown or not same_structure(setup, self.setup):
             raise InputError(
                 "advance can change only numbers, not sizes or choices. "
                 "Call make_train again, and pass carry.state to its init."
@@ -117,6 +124,9 @@ def checked_steps(setup: Setup, steps: Any) -> int:
             f"steps ({steps}) is too few for learning to start. "
             f"Raise steps to at least {enough}, or lower learning_starts."
         )
+    decay = getattr(setup.config, "decay_steps", None)
+    if isinstance(decay, int) and decay <= getattr(setup.config, "learning_starts", 0):
+        raise InputError(f"decay_steps ({decay}) ends learning before learning_starts. Raise it.")
     if max(steps + pace.steps, calls * getattr(setup.config, "updates_per_call", 1)) > MAX_COUNT:
         raise InputError(f"A run counts at most {MAX_COUNT:,} steps and updates. Lower steps.")
     return steps
@@ -130,6 +140,13 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     state = fresh if state is None else strong(state)
     if jax.tree.flatten(_shapes(state)) != jax.tree.flatten(_shapes(fresh)):
         raise InputError("state does not fit this run: its spec, network or optimizer differs.")
+    # Schedules read these counters. After a finished decay, a warm start would learn nothing.
+    clocks = (".steps",) if getattr(config, "decay_steps", None) is None else (".steps", ".updates")
+    state = jax.tree.map_with_path(
+        lambda path, given, zero: zero if jax.tree_util.keystr(path[-1:]) in clocks else given,
+        state,
+        fresh,
+    )
     envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
     history = (
         jnp.full((setup.log_episodes, 2), jnp.nan, jnp.float32) if setup.log_episodes else None
@@ -151,7 +168,7 @@ def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carr
 
 
 def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
-    """Take a run that has reached step `start` on to step `stop`, or less than an iteration past."""
+    """Take a run from step `start` to step `stop`, or less than an iteration past it."""
     if not setup.pace.varies:  # a count that all runs share keeps `vmap` from masking the carry
         return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
     body = _logged_iteration(setup, carry.key)
