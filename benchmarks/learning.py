@@ -83,7 +83,6 @@ def measure(cell, seeds):
         "steps": result.experiment["steps"],
         "updates": result.updates,
         "greedy": result.experiment["greedy"],
-        "seconds": round(result.run_seconds, 1),
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
     }
@@ -130,7 +129,7 @@ def main():
         parser.error(f"no cell matches; they are: {', '.join(cell.name for cell in CELLS)}")
     for cell in cells:
         outcome = measure(cell, flags.seeds)
-        print(row(cell, outcome), f"{outcome['seconds']} s", flush=True)
+        print(row(cell, outcome), flush=True)
         if not flags.no_save:
             save({cell.name: outcome}, HERE / "results" / "learning.json")
 

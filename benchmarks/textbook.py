@@ -420,11 +420,8 @@ def main():
         figure, name = Figure(layout="constrained"), experiment.__name__
         for what, expected, measured, agrees in experiment(figure):
             agreed &= agrees
-            print(
-                f"| {name} | {what} | {expected} | {measured} | {'' if agrees else 'differs'} |".replace(
-                    "_", " "
-                )
-            )
+            cells = [name, what, expected, measured, "" if agrees else "differs"]
+            print(f"| {' | '.join(cells)} |".replace("_", " "))
         figure.set_size_inches(4.6 * len(figure.axes), 3.4)
         figure.savefig(flags.figures / f"{name}.png", dpi=90)
         print(f"{time.perf_counter() - began:.0f} s", file=sys.stderr)

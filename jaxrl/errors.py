@@ -11,7 +11,9 @@ class InputError(ValueError):
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, suggesting the nearest."""
     by_lowercase = {choice.lower(): choice for choice in known}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lowercase, n=1)
+    typed = str(name).lower()
+    swapped = [choice for choice in by_lowercase if sorted(choice) == sorted(typed)]
+    nearest = swapped or difflib.get_close_matches(typed, by_lowercase, n=1)
     if nearest:
         return InputError(f"Unknown {kind} {name!r}. Did you mean {by_lowercase[nearest[0]]!r}?")
     return InputError(f"Unknown {kind} {name!r}. Choose from: {', '.join(by_lowercase.values())}.")

@@ -10,6 +10,7 @@ from jax.lax import optimization_barrier as materialize
 NARROW = (
     4  # a product over so few terms is cheaper fused into its neighbours than as a library call
 )
+CACHED = 2**14  # transposing more elements than this costs more than the slower kernel does
 
 
 class Dense(nn.Module):
@@ -63,7 +64,9 @@ def _cpu_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
 
     if outputs * (batch + inputs) < batch * inputs:
         through_kernel = materialize(jnp.einsum("oi,bi->ob", materialize(dkernel.T), x)).T
-    else:
+    elif x.size <= CACHED:
         through_kernel = jnp.einsum("ib,io->bo", materialize(x.T), dkernel)
+    else:
+        through_kernel = x @ dkernel
 
     return _product(x, kernel), through_x + through_kernel

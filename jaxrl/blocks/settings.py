@@ -37,7 +37,7 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(setting,))
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Settings:
     """Subclasses become frozen dataclasses and pytrees, checked whenever they are built."""
 
@@ -97,7 +97,7 @@ def checked_number(
         value = value.item()
     wanted = "a whole number" if kind is int else "a finite number"
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not math.isfinite(value) or (kind is int and value != int(value)):
+    if not is_number or not abs(value) < math.inf or (kind is int and value != int(value)):
         raise InputError(f"{name} must be {wanted}, not {value!r}.")
     if low is not None and high is not None and not low <= value <= high:
         raise InputError(f"{name} must be between {low} and {high}, not {value!r}.")

@@ -83,6 +83,12 @@ def compare(flags: argparse.Namespace) -> None:
     print("low and high bound 95% intervals. Diverged runs count as the worst score.")
 
 
+def bench(flags: argparse.Namespace) -> None:
+    from jaxrl.cli.bench import bench
+
+    bench(flags)
+
+
 def list_names(flags: argparse.Namespace) -> None:
     print("Algorithms:", *(name.replace("_", "-") for name in registry.names()), sep="\n  ")
     print("Environments:", *sorted(env_names()), sep="\n  ")
@@ -94,6 +100,7 @@ COMMANDS: dict[str, Callable[[Any], None]] = {
     "eval": evaluate,
     "plot": plot,
     "compare": compare,
+    "bench": bench,
     "list": list_names,
 }
 

@@ -89,5 +89,14 @@ def _parser() -> Parser:
     compare.add_argument("--threshold", type=float, help="Also count the steps to this return.")
     compare.add_argument("--json", action="store_true", help="Print the rows as JSON.")
 
+    bench = command("bench", "Time standard workloads on this device, in about a minute.")
+    bench.add_argument("workloads", nargs="*", help="cartpole or minatar (default: both).")
+    bench.add_argument(
+        "--out", default="bench.json", help="The report, with its picture beside it."
+    )
+    bench.add_argument("--repeats", type=int, default=3, help="Timed runs of each (default: 3).")
+    bench.add_argument("--scale", type=float, default=1, help="Multiplies the length of each.")
+    bench.add_argument("--compare", nargs=2, metavar="FILE", help="Compare two reports instead.")
+
     command("list", "List the algorithms and environments.")
     return parser

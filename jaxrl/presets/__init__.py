@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl.algorithms import registry
+from jaxrl.algorithms import VARIANTS, registry
 from jaxrl.blocks import notation
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.features import is_finite
@@ -43,7 +43,8 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     source, table = _table(algorithm.replace("-", "_"), task)
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
     steps = own_steps if steps is None else checked_number("steps", steps, int, low=1)
-    values = notation.read(table)
+    source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
+    values = notation.read(table, found.Config)
     for field in dataclasses.fields(found.Config):
         duration = values.get(field.name, field.default)
         if field.metadata.get("duration") and duration is not None and steps > own_steps:

@@ -1,0 +1,1 @@
+"""`jaxrl bench`: standard workloads, timed on whatever device is present."""

@@ -1,0 +1,154 @@
+"""The measurements. Each is warmed up, waits for the device, and is repeated."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
+from jaxrl.envs.task import make_task
+from jaxrl.experiment import api, folder, placement, programs
+from jaxrl.experiment.plan import make_plan
+from jaxrl.experiment.progress import Progress
+from jaxrl.loops.run import Run, make_setup
+
+FORMAT = 1
+SOLVED = 475  # CartPole's threshold
+ENV_COUNTS = (1, 64, 4_096)
+PHASES = ("stepping", "acting", "replay", "update")
+
+Spread = dict[str, float]
+
+
+def measure(
+    names: list[str], repeats: int, scale: float, say: Callable[[str], None]
+) -> dict[str, Any]:
+    """The whole report. `scale` multiplies the length of each timed run."""
+    cores = placement.workers()
+    seed_counts = sorted({1, cores, 4 * cores}) if placement.on_cpu() else [1, 128, 2_048]
+    report: dict[str, Any] = {
+        "format": FORMAT,
+        **folder.machine(),
+        "workers": cores,
+        "repeats": repeats,
+    }
+    say("the matrix peak")
+    report |= {"peak_flops": matrix_peak(repeats), "throughput": [], "phases": {}}
+    for name in names:
+        work = WORKLOADS[name]
+        work = work._replace(iterations=max(1, int(work.iterations * scale)))
+        rows = [(work, seeds) for seeds in seed_counts]
+        if name == "cartpole":
+            rows += [(work.with_envs(count), 1) for count in ENV_COUNTS]
+        for sized, seeds in rows:
+            say(f"{name}, {seeds} seeds of {sized.config.num_envs} environments")
+            report["throughput"].append({"workload": name, **throughput(sized, seeds, repeats)})
+        say(f"{name}, the parts of an iteration")
+        report["phases"][name] = phases(work, repeats)
+    say("the time to solve CartPole")
+    return report | {"solve": time_to_solve(repeats)}
+
+
+def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
+    """Speed and memory through `train`."""
+    config = work.config
+    # An accelerator's run takes longer with more seeds, so it is shortened to match.
+    shorter = 1 if placement.on_cpu() else max(1, seeds // 256)
+    steps = config.learning_starts + config.num_envs * (work.iterations // shorter + 1)
+    plan = make_plan(work.env, config, seeds, steps=steps, eval_episodes=0)
+    first, *timed = (api.start(plan, None, False, None) for _ in range(1 + repeats))
+    placed, updates = placement.place(plan, plan.members), int(first.runs["updates"].sum())
+    update_rates = [updates / result.run_seconds for result in timed]
+    flops = matrix_flops(plan.setups[0].task.spec, config)
+    return {
+        "seeds": seeds,
+        "num_envs": config.num_envs,
+        "compile_seconds": first.compile_seconds,
+        "steps_per_second": _spread([result.steps_per_second for result in timed]),
+        "updates_per_second": _spread(update_rates),
+        "flops": flops * statistics.median(update_rates),
+        "peak_bytes": placed.programs[0].peak_bytes() * -(-placed.wave_runs // placed.width),
+    }
+
+
+def phases(work: Workload, repeats: int) -> dict[str, float]:
+    """Seconds that each part adds to one run's iteration, found by leaving out the later parts."""
+    setup = make_setup(make_task(work.env), work.config)
+
+    def act_at_random(key: jax.Array, state: Any, obs: Any, config: Any, **_: Any) -> Any:
+        return state.spec.action.sample(key, config.num_envs), None
+
+    def ignore(key: jax.Array, state: Any, batch: Any, config: Any) -> Any:
+        return state, {}  # the compiler then drops the whole ring
+
+    def read(key: jax.Array, state: Any, batch: Any, config: Any) -> Any:
+        return state, {"total": optax.tree.sum(jax.tree.map(jnp.float32, batch))}
+
+    stand_ins: list[Any] = [
+        {"act": act_at_random, "update": ignore},
+        {"update": ignore},
+        {"update": read},
+        {},
+    ]
+    steps = work.config.learning_starts + work.config.num_envs * work.iterations
+    carry = jax.jit(Run(setup, steps).init)(programs.seed_key(0))
+    totals = [0.0]
+    for functions in stand_ins:
+        run = Run(setup.replace(algorithm=dataclasses.replace(setup.algorithm, **functions)), steps)
+        lowered = jax.jit(lambda carry, run=run: run.advance(carry, work.iterations)[1]).lower(
+            carry
+        )
+        program = lowered.compile(programs.COMPILER_OPTIONS.get(jax.default_backend()))
+        totals.append(statistics.median(_times(program, carry, repeats)) / work.iterations)
+    return dict(zip(PHASES, np.diff(np.maximum.accumulate(totals)).tolist(), strict=True))
+
+
+def time_to_solve(repeats: int) -> dict[str, Any]:
+    """Seconds until one seed of DQN's CartPole preset first evaluates at the threshold."""
+
+    def solve(seed: int) -> float:
+        began, times = time.perf_counter(), []
+
+        def watch(progress: Progress) -> None:
+            if (progress.curves["eval_return"] >= SOLVED).any():
+                times.append(time.perf_counter() - began)
+
+        api.train(
+            "CartPole-v1", "dqn", seeds=[seed], eval_every=2_500, progress=False, callback=watch
+        )
+        return min(times, default=np.inf)
+
+    solve(0)
+    solved = [seconds for seconds in map(solve, range(repeats)) if np.isfinite(seconds)]
+    return {
+        "threshold": SOLVED,
+        "solved": len(solved),
+        "seconds": _spread(solved) if solved else None,
+    }
+
+
+def matrix_peak(repeats: int) -> float:
+    """FLOP/s of one large float32 product on each device, at the precision that training uses."""
+    side = 2_048 if placement.on_cpu() else 8_192
+    matrix = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32))
+    devices = 1 if placement.on_cpu() else placement.workers()  # one CPU product uses every core
+    return devices * 2 * side**3 / min(_times(jax.jit(lambda x: x @ x), matrix, 2 * repeats))
+
+
+def _times(program: Callable[[Any], Any], argument: Any, repeats: int) -> list[float]:
+    times = []
+    for _ in range(1 + repeats):
+        began = time.perf_counter()
+        jax.block_until_ready(program(argument))
+        times.append(time.perf_counter() - began)
+    return times[1:]
+
+
+def _spread(values: list[float]) -> Spread:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
