@@ -41,7 +41,7 @@ ZOO = {
     "cem": (500, -83, -122, -213, 97),
 }
 YOUNG_AND_TIAN = {"Breakout": 10, "SpaceInvaders": 44}
-RAINBOW = {"Breakout": 11.3, "SpaceInvaders": 92}
+RAINBOW = {"SpaceInvaders": 92}
 GYMNAX_BLINES = {"Asterix": 15, "Breakout": 28, "Freeway": 58, "SpaceInvaders": 131}
 CELLS = [
     *(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import normalization, optimizers, returns
-from jaxrl.blocks.configs import RolloutConfig
+from jaxrl.blocks.configs import RolloutConfig, bind
 from jaxrl.blocks.distributions import Distribution, choose
 from jaxrl.blocks.normalization import Normalizer, NormalizerConfig
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
@@ -64,6 +64,7 @@ class Samples(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy and critic."""
+    spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
     inputs = config.inputs(spec, zeros(spec.obs, 1))
     policy = optimizers.learner(config.policy(spec).init(policy_key, inputs), config)

@@ -13,7 +13,7 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import returns, schedules
-from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.policies import Head
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import Discrete, PyTree, Spec, zeros
@@ -102,6 +102,7 @@ def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A search around zero weights, and its first generation."""
+    spec = bind(spec, config, Config)
     shapes = jax.eval_shape(
         _policy(spec, config).init, key, config.inputs(spec, zeros(spec.obs, 1))
     )

@@ -14,7 +14,7 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import noisy, optimizers
-from jaxrl.blocks.configs import ReplayConfig
+from jaxrl.blocks.configs import ReplayConfig, bind
 from jaxrl.blocks.dense import Dense
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.networks import flatten
@@ -34,9 +34,18 @@ class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
     )
     target_period: int = setting(100, doc="Updates between target syncs.", low=1)
     tau: float = setting(1.0, doc="Polyak weight of a sync; 1 is a hard copy.", low=0, high=1)
-    dueling: bool = setting(False, doc="Split Q into a state value and advantages.")
-    noisy: bool = setting(False, doc="Explore by learned noise on the dense layers' weights.")
+    dueling: bool = setting(False, doc="Split Q into a state value and advantages.", wiring=True)
+    noisy: bool = setting(
+        False, doc="Explore by learned noise on the dense layers' weights.", wiring=True
+    )
     noise_scale: float = setting(0.5, doc="That noise's first scale.", low=0)
+
+    @property
+    def networks(self) -> int:
+        return 2 if self.target in ("clipped", "two_estimators") else 1
+
+    def wiring(self) -> tuple[tuple[str, str], ...]:
+        return (*super().wiring(), ("networks (from target)", str(self.networks)))
 
 
 class State(struct.PyTreeNode):
@@ -80,9 +89,11 @@ class QNetwork(nn.Module):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks, with their targets equal to them."""
-    count = 2 if config.target in ("clipped", "two_estimators") else 1
+    spec = bind(spec, config, Config)
     inputs = config.inputs(spec, zeros(spec.obs, 1))
-    params = tuple(_network(spec, config).init(k, inputs) for k in jax.random.split(key, count))
+    params = tuple(
+        _network(spec, config).init(k, inputs) for k in jax.random.split(key, config.networks)
+    )
     if config.noisy:
         params = tuple(noisy.with_scales(one, config.noise_scale) for one in params)
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
@@ -140,6 +151,10 @@ def loss(
     """The weighted mean penalty on the difference between `targets` and `Q(s, a)`."""
     head, share = config.q_head, _shares(batch, len(params), config)
     q = value_of(outputs(params, state.spec, batch.obs, config), batch.action)
+    if jnp.shape(targets) not in (q.shape, q.shape[-1:]):
+        raise InputError(
+            f"targets must have shape {list(q.shape)}, not {list(jnp.shape(targets))}."
+        )
     total = jnp.mean(batch.weights * (share * head.penalty(q, targets)).sum(0))
     error, priority = head.mean(targets) - head.mean(q), head.priority(q, targets)
     return total, Metrics(
@@ -171,7 +186,7 @@ def apply_gradients(state: State, grads: PyTree, config: Config) -> State:
     step, updates = config.step_at(state.updates), state.updates + 1
     params, opt_state = optimizers.step(Learner(state.params, state.opt_state), grads, config, step)
     tau = jnp.where(updates % config.target_period == 0, config.tau, 0.0)
-    target_params = optimizers.track(state.target_params, params, tau)
+    target_params = optax.incremental_update(params, state.target_params, tau)
     return State(params, target_params, opt_state, updates, state.spec)
 
 

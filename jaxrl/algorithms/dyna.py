@@ -14,6 +14,7 @@ from flax import struct
 
 from jaxrl.algorithms import dqn
 from jaxrl.blocks import normalization, optimizers, returns
+from jaxrl.blocks.configs import bind
 from jaxrl.blocks.networks import MLP, flatten
 from jaxrl.blocks.normalization import Moments
 from jaxrl.blocks.optimizers import Learner
@@ -29,7 +30,7 @@ class Config(dqn.Config):
 
     planning_steps: int = setting(4, doc="Imagined batches for each real one.", low=1, static=True)
     horizon: int = setting(5, doc="Model steps in an imagined transition.", low=1, static=True)
-    model_network: nn.Module = setting(MLP((64, 64), "silu"), doc="The model's torso.")
+    model_network: nn.Module = setting(MLP((64, 64), "silu"), doc="The model's torso.", wiring=True)
     model_rate_scale: float = setting(1.0, doc="Its learning rate, as a multiple of DQN's.", low=0)
 
     def validate(self) -> None:
@@ -72,6 +73,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh agent and model."""
+    spec = bind(spec, config, Config)
     if not isinstance(spec.obs, Box) or len(spec.obs.shape) != 1 or spec.obs.dtype.kind != "f":
         raise InputError(
             "dyna models vectors of floats. Use dyna_q for finitely many states, or dqn."

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.blocks import tabular_model
-from jaxrl.blocks.configs import OnlineConfig
+from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig
 from jaxrl.blocks.features import Table
@@ -28,12 +28,12 @@ __all__ = ["Config", "Metrics", "State", "act", "init", "q_values", "update", "v
 class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     """Dyna-Q's settings."""
 
-    network: Table = setting(Table(), doc="Always a table.")
+    network: Table = setting(Table(), doc="Always a table.", wiring=True)
     planning_steps: int = setting(
         10, doc="Imagined updates for each real step.", low=0, static=True
     )
     model: Literal["counts", "last_outcome"] = setting(
-        "counts", doc="counts suits stochastic tasks, and last_outcome changing ones."
+        "counts", doc="counts suits stochastic tasks, and last_outcome changing ones.", wiring=True
     )
     outcomes: int = setting(
         8,
@@ -59,6 +59,7 @@ class State(q_learning.State):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A table of zeros and an empty model."""
+    spec = bind(spec, config, Config)
     table = estimator(spec, config).init(key)
     slots = config.outcomes if config.model == "counts" else 1
     model = tabular_model.init(len(table.params), spec.num_actions, slots)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.configs import bind
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
 from jaxrl.blocks.networks import default_network
@@ -50,6 +51,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh network."""
+    spec = bind(spec, config, Config)
     params = Head(config.torso(spec), spec.num_actions).init(
         key, config.inputs(spec, zeros(spec.obs, 1))
     )

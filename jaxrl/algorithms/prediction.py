@@ -12,7 +12,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.blocks import returns
-from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.estimators import Estimator, EstimatorConfig
 from jaxrl.blocks.optimizers import Learner
 from jaxrl.blocks.settings import setting
@@ -65,6 +65,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh estimate."""
+    spec = bind(spec, config, Config)
     for name in ("true_values", "state_weights"):
         given = getattr(config, name)
         if given is not None and spec.obs != Discrete(len(given)):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl.algorithms.reinforce import State, act, distribution
 from jaxrl.blocks import optimizers, returns
-from jaxrl.blocks.configs import RolloutConfig
+from jaxrl.blocks.configs import RolloutConfig, bind
 from jaxrl.blocks.optimizers import OptimizerConfig
 from jaxrl.blocks.policies import ActionValue, PolicyConfig
 from jaxrl.blocks.settings import setting
@@ -41,6 +41,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy and critic."""
+    spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
     inputs = config.inputs(spec, zeros(spec.obs, 1))
     policy = config.policy(spec).init(policy_key, inputs)

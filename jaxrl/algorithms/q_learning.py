@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.blocks.configs import OnlineConfig
+from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import Estimator, EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.optimizers import Learner
@@ -22,7 +22,7 @@ from jaxrl.blocks.transition import Transition, check_batch
 class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     """Q-learning's settings."""
 
-    double: bool = setting(False, doc="Keep two estimates, against maximization bias.")
+    double: bool = setting(False, doc="Keep two estimates, against maximization bias.", wiring=True)
 
 
 class State(struct.PyTreeNode):
@@ -41,6 +41,7 @@ def estimator(spec: Spec, config: EstimatorConfig) -> Estimator:
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh estimates."""
+    spec = bind(spec, config, Config)
     estimates = map(estimator(spec, config).init, jax.random.split(key, 1 + config.double))
     return State(tuple(estimates), jnp.int32(0), jnp.int32(0), spec)
 

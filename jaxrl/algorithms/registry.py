@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxrl.algorithms import BUILT_IN, VARIANTS
 from jaxrl.blocks.configs import Config
+from jaxrl.blocks.settings import field_types
 from jaxrl.errors import InputError, unknown
 
 
@@ -33,6 +34,8 @@ _registered: dict[str, Algorithm] = {}
 
 def register(algorithm: Algorithm) -> None:
     """Make an algorithm available to `make_train` and `train`, by its name or its config."""
+    if not isinstance(algorithm, Algorithm) or not isinstance(algorithm.Config, type):
+        raise InputError("register takes jaxrl.Algorithm(name, a Config class, init, act, update).")
     for other in _registered.values():
         same_name, same_config = other.name == algorithm.name, other.Config is algorithm.Config
         if (same_name and other.name in BUILT_IN) or (same_config and not same_name):
@@ -60,11 +63,25 @@ def find(config: Config | str) -> Algorithm:
     by_config = {algorithm.Config: algorithm for algorithm in _registered.values()}
     for cls in type(config).__mro__:
         if cls in by_config:
+            _refuse_unread_settings(type(config), cls)
             return by_config[cls]
     raise InputError(
         f"config must be an algorithm's name or its Config, such as dqn.Config(), not {config!r}. "
         "An algorithm of your own needs jaxrl.register first."
     )
+
+
+def _refuse_unread_settings(cls: type[Config], known: type[Config]) -> None:
+    """A subclass with new settings and no methods to read them has lost its own algorithm."""
+    added = field_types(cls).keys() - field_types(known).keys()
+    members = [
+        (n, x) for own in cls.__mro__ if own not in known.__mro__ for n, x in vars(own).items()
+    ]
+    if added and not any(callable(x) or isinstance(x, property) for n, x in members if n[0] != "_"):
+        raise InputError(
+            f"{cls.__name__} would train as its base class, which ignores {', '.join(added)}. "
+            "Call jaxrl.register for its algorithm first."
+        )
 
 
 for _name in BUILT_IN:

@@ -12,7 +12,7 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import optimizers, returns
-from jaxrl.blocks.configs import EpisodeConfig
+from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.distributions import Distribution, choose
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
 from jaxrl.blocks.policies import PolicyConfig
@@ -59,6 +59,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy, close to uniform."""
+    spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
     inputs, critic = config.inputs(spec, zeros(spec.obs, 1)), None
     if config.baseline == "value":

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.configs import bind
 from jaxrl.blocks.distributions import Gaussian, choose
 from jaxrl.blocks.optimizers import Learner
 from jaxrl.blocks.policies import Head
@@ -55,6 +56,7 @@ class Metrics(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks."""
+    spec = bind(spec, config, Config)
     policy_key, critics_key = jax.random.split(key)
     policy = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
     log_temperature = optimizers.learner(jnp.log(jnp.float32(config.initial_temperature)), config)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.blocks import returns
-from jaxrl.blocks.configs import OnlineConfig
+from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy_value, value_of
 from jaxrl.blocks.settings import setting
@@ -42,6 +42,7 @@ class State(q_learning.State):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh estimate."""
+    spec = bind(spec, config, Config)
     waiting = None
     if config.n_step > 1:  # placeholders, which weigh nothing and end their own episodes
         empty = blank(spec, config.n_step - 1, config.num_envs)

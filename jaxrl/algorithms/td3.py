@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.configs import bind
 from jaxrl.blocks.optimizers import Learner
 from jaxrl.blocks.policies import NEAR_ZERO, Head
 from jaxrl.blocks.settings import setting
@@ -42,6 +44,7 @@ class State(struct.PyTreeNode):
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks, with their targets equal to them."""
+    spec = bind(spec, config, Config)
     policy_key, critics_key = jax.random.split(key)
     params = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
     policy, critics = (
@@ -101,7 +104,7 @@ def update(
     def improve_actor() -> State:
         grads = jax.grad(policy_loss)(state.policy.params, state, batch, config)
         policy = optimizers.step(state.policy, grads, config, step)
-        target_policy = optimizers.track(state.target_policy, policy.params, config.tau)
+        target_policy = optax.incremental_update(policy.params, state.target_policy, config.tau)
         return state.replace(
             policy=policy, target_policy=target_policy, critics=twin_critics.sync(critics, config)
         )

@@ -1,9 +1,11 @@
 """The bases of algorithms' configs. The base that a config extends chooses its training loop."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import flax.linen as nn
 
+from jaxrl.blocks import notation
 from jaxrl.blocks.networks import default_network
 from jaxrl.blocks.settings import Settings, setting
 from jaxrl.blocks.spaces import PyTree, Spec, batch_shape, encode
@@ -18,9 +20,11 @@ class Config(Settings):
     num_envs: int = setting(8, doc="Parallel environments.", low=1, static=True)
     gamma: float = setting(0.99, doc="The discount.", low=0, high=1)
     network: nn.Module | None = setting(
-        None, doc="From observations to features. The default suits the observation."
+        None, doc="From observations to features. The default suits the observation.", wiring=True
     )
-    rescale_obs: bool = setting(False, doc="Map bounded observations to [-1, 1] for the network.")
+    rescale_obs: bool = setting(
+        False, doc="Map bounded observations to [-1, 1] for the network.", wiring=True
+    )
 
     def runs_per_core(self, spec: Spec) -> int:
         """How many runs `train` vmaps on one CPU core. Networks are fastest one at a time."""
@@ -30,10 +34,36 @@ class Config(Settings):
         """The configured network, or the default for these observations."""
         return default_network(spec) if self.network is None else self.network
 
+    def wiring(self) -> tuple[tuple[str, str], ...]:
+        """The settings that a state must be used with, as text."""
+        names = [f.name for f in dataclasses.fields(self) if f.metadata.get("wiring")]
+        return tuple((name, str(notation.write(getattr(self, name)))) for name in names)
+
+    def check_wiring(self, spec: Spec) -> None:
+        """Refuse a state from another config. flax would silently ignore its surplus weights."""
+        mine = dict(self.wiring())
+        for name, built in spec.wiring:
+            if mine.get(name) != built:
+                raise InputError(
+                    f"This state was built with {name}={built}, but the config has "
+                    f"{mine.get(name)}. Use the state's own config, such as result.config(run)."
+                )
+
     def inputs(self, spec: Spec, obs: PyTree) -> PyTree:
         """A batch of raw observations, checked and encoded for the network."""
+        self.check_wiring(spec)
         batch_shape("obs", spec.obs, obs, ("batch",))
         return encode(spec.obs, obs, self.rescale_obs)
+
+
+def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
+    """The spec for a new state, which remembers its wiring, after checking `init`'s arguments."""
+    if not isinstance(spec, Spec):
+        raise InputError(f"init needs a Spec, such as jaxrl.env_spec(env), not {type(spec)}.")
+    if not isinstance(config, kind):
+        wanted = f"{kind.__module__.rpartition('.')[2]}.Config()"
+        raise InputError(f"init needs a {wanted}, or a preset's .config, not {type(config)}.")
+    return dataclasses.replace(spec, wiring=config.wiring())
 
 
 class ReplayConfig(Config):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrl.blocks import optimizers, schedules
+from jaxrl.blocks import optimizers
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.exploration import value_of
 from jaxrl.blocks.features import Features, Table, is_finite
@@ -33,6 +33,7 @@ class EstimatorConfig(OptimizerConfig, Config):
         None,
         doc="Table(), Aggregation(), TileCoding(), Fourier() or a network. "
         "By default a table where there are finitely many states.",
+        wiring=True,
     )
     learning_rate: float | None = setting(  # type: ignore[assignment]
         None, doc="The step size α. By default one that suits the network.", low=0
@@ -122,8 +123,7 @@ class Estimator(NamedTuple):
             if config.learning_rate is None
             else config.learning_rate
         )
-        if config.decay_steps is not None:
-            rate *= schedules.linear(1.0, 0.0, config.decay_steps, step)
+        rate *= config.decay(step)
         rows, features = self._active(obs)
         change = (rate * weight * error / len(error))[:, None] * features
         change = jnp.where(jnp.reshape(weight, (-1, 1)) == 0, 0, change)  # even if it is NaN
@@ -153,5 +153,6 @@ class Estimator(NamedTuple):
         return Head(self.config.torso(self.spec), self.outputs)
 
     def _active(self, obs: PyTree) -> tuple[jax.Array, jax.Array]:
+        self.config.check_wiring(self.spec)
         batch_shape("obs", self.spec.obs, obs, ("batch",))
         return jax.vmap(lambda one: self.config.torso(self.spec).active(self.spec, one))(obs)

@@ -45,6 +45,8 @@ class Table(Features):
     def __post_init__(self) -> None:
         if (self.states is None) != (self.index is None):
             raise InputError("Give a Table both states and index, or neither.")
+        if self.states is not None:
+            checked_number("states", self.states, int, low=1)
 
     def size(self, spec: Spec) -> int:
         found = self._given(spec)

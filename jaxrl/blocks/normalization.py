@@ -49,9 +49,11 @@ def standardize(moments: Moments, x: jax.Array) -> jax.Array:
 class NormalizerConfig(Config):
     """What a `Normalizer` tracks."""
 
-    normalize_obs: bool = setting(False, doc="Standardize observations by their running moments.")
+    normalize_obs: bool = setting(
+        False, doc="Standardize observations by their running moments.", wiring=True
+    )
     normalize_rewards: bool = setting(
-        False, doc="Divide rewards by the running spread of the discounted return."
+        False, doc="Divide rewards by the running spread of the discounted return.", wiring=True
     )
 
 

@@ -41,11 +41,17 @@ class OptimizerConfig(Settings):
         10.0, doc="Gradients are scaled down to this global norm; none for no clipping.", low=1e-12
     )
 
+    def decay(self, step: Any) -> Any:
+        """The share of the learning rate that is left at an environment step."""
+        return (
+            1.0 if self.decay_steps is None else schedules.linear(1.0, 0.0, self.decay_steps, step)
+        )
+
     def validate(self) -> None:
         super().validate()
         if isinstance(self.optimizer, optax.GradientTransformation):
             rate = self.learning_rate
-            if not is_traced(rate) and np.any(rate != type(self).learning_rate):
+            if is_traced(rate) or np.any(rate != type(self).learning_rate):
                 raise InputError(
                     "learning_rate would be ignored, because optimizer has its own. Pass a "
                     "function of the learning rate instead, such as optimizer=optax.sgd."
@@ -65,6 +71,10 @@ class Learner(NamedTuple):
 
 def learner(params: PyTree, config: OptimizerConfig) -> Learner:
     """Weights that are ready to be trained."""
+    if any(
+        "batch_stats" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)
+    ):
+        raise InputError("A network's variables must all be weights. Use LayerNorm, not BatchNorm.")
     return Learner(params, _transformation(config).init(params))
 
 
@@ -79,14 +89,8 @@ def step(
         scale = config.max_grad_norm / jnp.sqrt(jnp.maximum(squared_norm, config.max_grad_norm**2))
         grads = optax.tree.scale(scale, grads)
     updates, opt_state = _transformation(config).update(grads, opt_state, params)
-    if config.decay_steps is not None:
-        rate_scale *= schedules.linear(1.0, 0.0, config.decay_steps, env_step)
+    rate_scale *= config.decay(env_step)
     return Learner(optax.tree.add_scale(params, rate_scale, updates), opt_state)
-
-
-def track(target: PyTree, online: PyTree, tau: Any) -> PyTree:
-    """Move `target` a fraction `tau` of the way to `online`. Exact at 0 and at 1."""
-    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, online)
 
 
 def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -94,4 +98,7 @@ def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
         return config.optimizer
     # The classic value methods leave both unset, since their defaults depend on the network.
     build, rate = config.optimizer or "adam", config.learning_rate
-    return (OPTIMIZERS[build] if isinstance(build, str) else build)(1e-3 if rate is None else rate)
+    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(1e-3 if rate is None else rate)
+    if not isinstance(built, optax.GradientTransformation):
+        raise InputError("optimizer must make an optax transformation. Put a schedule inside one.")
+    return built

@@ -19,13 +19,13 @@ class HeadConfig(Settings):
     """The choice of head, and its loss."""
 
     head: Literal["scalar", "c51", "quantile"] = setting(
-        "scalar", doc="Predict the mean return, or its distribution."
+        "scalar", doc="Predict the mean return, or its distribution.", wiring=True
     )
     loss: Literal["huber", "mse"] = setting(
         "huber", doc="The penalty on an error, for scalar and quantile heads."
     )
     atoms: int = setting(
-        51, doc="For c51 and quantile: points in a distribution.", low=2, static=True
+        51, doc="For c51 and quantile: points in a distribution.", low=2, static=True, wiring=True
     )
     value_min: float = setting(-10.0, doc="For c51: the lowest return that it can represent.")
     value_max: float = setting(10.0, doc="For c51: the highest.")

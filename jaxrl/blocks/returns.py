@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -25,6 +26,7 @@ def lambda_returns(
 
     At a time limit and at the rollout's end, all the weight goes to `next_value`.
     """
+    chex.assert_equal_shape([rollout.reward, next_value])
     discount = rollout.discount(gamma)
     is_last = jnp.arange(len(discount))[:, None] == len(discount) - 1
     trace = jnp.where(rollout.done | is_last, 0.0, td_lambda)
@@ -43,6 +45,7 @@ def backward(term: jax.Array, factor: jax.Array) -> jax.Array:
 
 def n_step(reward: jax.Array, stop: jax.Array, gamma: Any) -> tuple[jax.Array, jax.Array]:
     """The discounted sum of a window up to and including its first `stop`, and how many steps."""
+    chex.assert_equal_shape([reward, stop])
     time = jnp.arange(len(reward)).reshape(-1, *[1] * (reward.ndim - 1))
     last = jnp.where(stop, time, len(reward) - 1).min(0)
     discounts = powers(gamma, len(reward)).reshape(time.shape)

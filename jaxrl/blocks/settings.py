@@ -26,15 +26,19 @@ def setting(
     high: float | None = None,
     static: bool = False,
     duration: bool = False,
+    wiring: bool = False,
 ) -> Any:
     """Declare a field with its help text and its inclusive range.
 
     A number is a pytree leaf, so it can be traced and swept without compiling again, unless it is
     `static` because it sets a size or a loop's structure. Any other field is static. A `duration`
     is a schedule's length in environment steps, which a preset stretches to fit a longer run.
+    `wiring` marks a setting that gives a state's weights their meaning, and so cannot change.
     """
-    metadata = {"doc": doc, "low": low, "high": high, "static": static, "duration": duration}
-    return dataclasses.field(default=default, metadata=metadata)
+    flags = {"static": static, "duration": duration, "wiring": wiring}
+    return dataclasses.field(
+        default=default, metadata={"doc": doc, "low": low, "high": high, **flags}
+    )
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -48,7 +52,9 @@ class Settings:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
         _register_pytree(cls)
 
-    def __new__(cls, **values: Any) -> Self:
+    def __new__(cls, *positional: Any, **values: Any) -> Self:
+        if positional:
+            raise InputError(f"Give settings by name, as in gamma=0.99, not as {positional[0]!r}.")
         for name in values:
             if name not in field_types(cls):
                 raise unknown("setting", name, field_types(cls))
@@ -110,15 +116,24 @@ def checked_number(
 
 
 def _follow_overrides(cls: type[Settings]) -> None:
-    """Dataclasses take a field from the first base with it, even if a later one overrides it."""
+    """Make overrides of inherited fields do what they seem to, where dataclasses would not."""
     bases = [base for base in cls.__mro__[:0:-1] if "__dataclass_fields__" in vars(base)]
     taken = {name: x for base in bases for name, x in vars(base)["__dataclass_fields__"].items()}
     owners = {name: base for base in bases for name in inspect.get_annotations(base)}
     for name, owner in owners.items():
-        field, own = vars(owner)["__dataclass_fields__"][name], inspect.get_annotations(cls)
-        if field is not taken[name] and name not in own:
-            cls.__annotations__ = {**own, name: field.type}
-            setattr(cls, name, copy.copy(field))
+        inherited, annotated = (
+            vars(owner)["__dataclass_fields__"][name],
+            inspect.get_annotations(cls),
+        )
+        field, own = copy.copy(inherited), vars(cls).get(name, dataclasses.MISSING)
+        if isinstance(own, dataclasses.Field):
+            continue
+        if own is not dataclasses.MISSING:  # a new default keeps the field's range and flags
+            field.default = own
+        elif inherited is taken[name]:  # or else a later base's override would lose to the first
+            continue
+        cls.__annotations__ = {name: field.type, **annotated}
+        setattr(cls, name, field)
 
 
 def _is_leaf(field: dataclasses.Field[Any], types: tuple[Any, ...]) -> bool:

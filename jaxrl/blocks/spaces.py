@@ -41,6 +41,8 @@ class Box:
     dtype: np.dtype[Any]
 
     def __init__(self, low: Any, high: Any, shape: Iterable[int], dtype: Any = np.float32) -> None:
+        if not np.iterable(shape):
+            raise InputError(f"A Box's shape is a tuple, such as (4,), not {shape!r}.")
         shape = tuple(int(size) for size in shape)
         vars(self).update(
             low=_hashable_bound(low, shape),
@@ -48,6 +50,8 @@ class Box:
             shape=shape,
             dtype=np.dtype(jax.dtypes.canonicalize_dtype(dtype)),
         )
+        if np.any(np.greater(self.low, self.high)):
+            raise InputError(f"A Box's low ({low}) must not be above its high ({high}).")
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -116,9 +120,10 @@ class Spec:
     obs: PyTree
     action: Space
     states: States | None = None
+    wiring: tuple[tuple[str, str], ...] = ()  # in a state: the settings that it was built with
 
     def __post_init__(self) -> None:
-        for space in (*jax.tree.leaves(self.obs), self.action):
+        for space in (*(jax.tree.leaves(self.obs) or [self.obs]), self.action):
             if not isinstance(space, Space):
                 raise InputError(f"A Spec holds jaxrl.Box and jaxrl.Discrete, not {space!r}.")
 

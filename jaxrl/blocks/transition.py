@@ -57,6 +57,9 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
     """The sizes of a batch's leading `axes`. Refuses shapes that would silently broadcast."""
     if not isinstance(batch, Transition):
         raise InputError(f"The batch must be a jaxrl.Transition, not {type(batch).__name__}.")
+    for name in ("reward", "terminated", "truncated", "steps", "weight", "mask"):
+        if isinstance(getattr(batch, name), list | tuple):
+            raise InputError(f"batch.{name} must be an array, not a list. Use np.asarray.")
     leading = batch_shape("batch.obs", spec.obs, batch.obs, axes)
     found = {
         "next_obs": batch_shape("batch.next_obs", spec.obs, batch.next_obs, axes),

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxrl.blocks import optimizers
 from jaxrl.blocks.configs import ReplayConfig
@@ -90,5 +91,5 @@ def learn(
 def sync(critics: Critics, config: TwinConfig) -> Critics:
     """Move the targets toward the online networks."""
     return critics._replace(
-        target=optimizers.track(critics.target, critics.online.params, config.tau)
+        target=optax.incremental_update(critics.online.params, critics.target, config.tau)
     )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from gymnax.environments import bsuite, misc
 
 from jaxrl.blocks.spaces import States
-from jaxrl.envs.wrappers import ActionRepeat, ClipReward, StickyActions, layers
+from jaxrl.envs.wrappers import TRANSPARENT, layers
 
 ROOMS_SIDE = 13
 
@@ -15,7 +15,7 @@ ROOMS_SIDE = 13
 def known_states(env: Any, params: Any) -> States | None:
     """The states of an environment that declares them, or of one of gymnax's finite tasks."""
     *wrappers, core = layers(env)
-    if any(type(wrapper) not in (ActionRepeat, ClipReward, StickyActions) for wrapper in wrappers):
+    if any(type(wrapper) not in TRANSPARENT for wrapper in wrappers):
         return None  # the observations are no longer the task's own
     if type(core) is bsuite.Catch:
         return States(((core.rows - 1) * core.columns + 1) * core.columns, _ball_and_paddle)

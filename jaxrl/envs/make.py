@@ -51,6 +51,10 @@ def make_env(
             with probability 0.1, and no time limit except Freeway's own.
         **arguments: For the environment's constructor.
     """
+    if params is not None and not isinstance(params, Mapping):
+        raise InputError("params must map names to values. Use (env, params) for a whole object.")
+    if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
+        raise InputError("wrappers must list wrapper classes, such as [ClipReward] or dqn_2013().")
     if name == "MNISTBandit-bsuite":
         raise InputError(f"{name} downloads data. Pass gymnax.make({name!r}) to allow that.")
     if name not in env_names():
@@ -67,6 +71,8 @@ def make_env(
     env, defaults = _construct(name, _Arguments(repr(sorted(arguments.items())), arguments))
     for wrap in wrappers:
         env = wrap(env)
+        if not hasattr(env, "step"):
+            raise InputError(f"The wrapper {wrap!r} must turn an environment into another.")
     pair = EnvPair((env, change_params(defaults, params or {})))
     pair.recipe = recipe
     return pair

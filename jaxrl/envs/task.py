@@ -1,7 +1,7 @@
 """Any gymnax environment as the loops see it: true shapes, stable dtypes, whole transitions."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxrl.blocks.transition import Transition
 from jaxrl.envs.finite import known_states
 from jaxrl.envs.five_values import FiveValueAdapter
 from jaxrl.envs.make import NO_LIMIT, make_env
-from jaxrl.envs.wrappers import ActionRepeat, Wrapper, layers, own_reward
+from jaxrl.envs.wrappers import TRANSPARENT, ActionRepeat, FrameStack, layers, own_reward
 from jaxrl.errors import InputError
 
 Env = str | tuple[Any, Any]
@@ -57,6 +57,7 @@ class Task(struct.PyTreeNode):
     env: Any = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
     shares_luck: bool = struct.field(pytree_node=False, default=False)  # one key for all envs
+    bounds_unsure: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def name(self) -> str:
@@ -75,6 +76,22 @@ class Task(struct.PyTreeNode):
             None if limit is None or is_traced(limit) or limit >= NO_LIMIT else int(np.ceil(limit))
         )
 
+    def watching_bounds(self) -> "Task":
+        """For parameters that `spec` was not made from, and that must keep its action bounds.
+
+        Other bounds are refused. Where that cannot be known yet, they make every reward NaN.
+        """
+        if not isinstance(self.spec.action, Box):
+            return self
+        if any(map(is_traced, jax.tree.leaves(self.params))):
+            return self.replace(bounds_unsure=True)
+        with jax.ensure_compile_time_eval():
+            if self._bounds_moved():
+                raise InputError(
+                    "These parameters change the actions' bounds. Call make_train anew."
+                )
+        return self
+
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
         obs, state = jax.vmap(self.env.reset, (0, None))(self._keys(key, count), self.params)
@@ -89,6 +106,10 @@ class Task(struct.PyTreeNode):
         obs, state, reward, terminated, truncated, info = jax.vmap(self.env.step, (0, 0, 0, None))(
             self._keys(key, len(action)), envs.state, applied.astype(space.dtype), self.params
         )
+
+        if self.bounds_unsure:
+            reward = jnp.where(self._bounds_moved(), jnp.nan, reward)
+            info = {**info, "original_reward": own_reward(reward, info) + 0 * reward}
 
         def per_env(x: Any, dtype: Any) -> jax.Array:
             return jnp.asarray(x, dtype).reshape(len(action))
@@ -105,6 +126,10 @@ class Task(struct.PyTreeNode):
         episodes = Episodes(transition.done, returns, envs.episode_length + 1)
         running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
         return Envs(self._typed(obs), strong(state), *running), transition, episodes
+
+    def _bounds_moved(self) -> jax.Array:
+        now, (low, high) = self.env.action_space(self.params), cast(Box, self.spec.action).bounds
+        return jnp.any((jnp.float32(now.low) != low) | (jnp.float32(now.high) != high))
 
     def _keys(self, key: jax.Array, count: int) -> jax.Array:
         if self.shares_luck:
@@ -124,25 +149,44 @@ def make_task(env: Env) -> Task:
     """The task for an environment's name or an `(env, params)` pair."""
     if jax.config.read("jax_enable_x64"):
         raise InputError("gymnax's environments break in 64-bit mode. Turn jax_enable_x64 off.")
-    pair = make_env(env) if isinstance(env, str) else env
-    if not (isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")):
-        raise InputError(f"env must be a name or a gymnax (env, params) pair, not {env!r}.")
-    raw, params = pair
-    params = getattr(raw, "default_params", None) if params is None else params
-    known = params
-    if any(map(is_traced, jax.tree.leaves(params))):  # spaces need values: defaults stand in
-        known = jax.tree.map(
-            lambda x, default: default if is_traced(x) else x, params, raw.default_params
+    raw, params = _checked_pair(make_env(env) if isinstance(env, str) else env)
+    known = _without_tracers(raw, params)
+    try:
+        with jax.ensure_compile_time_eval():
+            declared_obs, action = raw.observation_space(known), raw.action_space(known)
+        action = _action_space(action)
+        shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
+        obs = _observed(raw, action, structure, tuple(shapes))
+    except AttributeError as error:
+        if error.obj is not None and type(error.obj) is not type(known):
+            raise
+        raise InputError(f"params are not this environment's: {error}. See make_env.") from error
+    obs = _observation_space(declared_obs, obs, _is_binary(raw))
+    task = Task(known, raw, Spec(obs, action, known_states(raw, known)))
+    _refuse_inherited_limit(task)
+    _refuse_unwrapped_final_observation(task)
+    return task if known is params else task.replace(params=params).watching_bounds()
+
+
+def _checked_pair(pair: Any) -> tuple[Any, Any]:
+    is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")
+    if not is_pair or any(isinstance(x, type) for x in pair):
+        raise InputError(f"env must be a name, or gymnax's (env, params) objects, not {pair!r}.")
+    env, params = pair
+    if not callable(getattr(env, "action_space", None)):
+        raise InputError(
+            "env must follow gymnax's interface. Drive a Gymnasium environment from a loop of "
+            "your own, with an algorithm's act and update."
         )
-    with jax.ensure_compile_time_eval():
-        declared_obs, action = raw.observation_space(known), _action_space(raw.action_space(known))
-    shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
-    obs = _observed(raw, action, structure, tuple(shapes))
-    spec = Spec(
-        _observation_space(declared_obs, obs, _is_binary(raw)), action, known_states(raw, known)
-    )
-    _refuse_inherited_limit(Task(known, raw, spec))
-    return Task(params, raw, spec)
+    return env, getattr(env, "default_params", None) if params is None else params
+
+
+def _without_tracers(env: Any, params: Any) -> Any:
+    """Spaces need values, so defaults stand in for parameters that are traced."""
+    if not any(map(is_traced, jax.tree.leaves(params))):
+        return params
+    defaults = env.default_params if type(env.default_params) is type(params) else type(params)()
+    return jax.tree.map(lambda x, default: default if is_traced(x) else x, params, defaults)
 
 
 def env_spec(env: Env) -> Spec:
@@ -204,10 +248,9 @@ def _observation_space(declared: Any, obs: PyTree, binary: bool) -> PyTree:
 
 
 def _is_binary(env: Any) -> bool:
+    # Exact types, since a subclass may emit anything.
     *wrappers, core = layers(env)
-    # Exact types, here and for wrappers from elsewhere: a subclass may emit anything.
-    ours = all(w.keeps_obs_values and type(w).__module__ == Wrapper.__module__ for w in wrappers)
-    return ours and type(core) in _BINARY
+    return type(core) in _BINARY and all(type(x) in (*TRANSPARENT, FrameStack) for x in wrappers)
 
 
 def _refuse_inherited_limit(task: Task) -> None:
@@ -216,11 +259,37 @@ def _refuse_inherited_limit(task: Task) -> None:
     inherited = environment.EnvParams.__dataclass_fields__["max_steps_in_episode"]
     if field is not inherited or task.time_limit != 1:
         return
-    with jax.ensure_compile_time_eval():
-        key = jax.random.key(0)
-        _, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
-        if not step.terminated[0]:
-            raise InputError(
-                f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode after "
-                "one step. Declare max_steps_in_episode in its EnvParams."
-            )
+    if not _first_step(task)[1].terminated[0]:
+        raise InputError(
+            f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode after "
+            "one step. Declare max_steps_in_episode in its EnvParams."
+        )
+
+
+def _refuse_unwrapped_final_observation(task: Task) -> None:
+    """A wrapper that changes `obs` alone would have every transition end in another's units."""
+    owners = {
+        getattr(getattr(type(x), "step", None), "__module__", __name__) for x in layers(task.env)
+    }
+    if all(owner.startswith(("gymnax.", "jaxrl.")) for owner in owners):
+        return
+    envs, step = _first_step(task)
+    pairs = zip(jax.tree.leaves(envs.obs), jax.tree.leaves(step.next_obs), strict=True)
+    if not (step.terminated | step.truncated)[0] and not all(
+        np.allclose(*pair, equal_nan=True) for pair in pairs
+    ):
+        raise InputError(
+            "Within an episode, step's info['final_observation'] must equal its obs, because "
+            "transitions end in it. Have your wrapper change both."
+        )
+
+
+def _first_step(task: Task) -> tuple[Envs, Transition]:
+    with jax.core.eval_context():  # real values, even inside a caller's `jit`
+        return jax.device_get(_step_once(task, jax.random.key(0)))
+
+
+@jax.jit
+def _step_once(task: Task, key: jax.Array) -> tuple[Envs, Transition]:
+    envs, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
+    return envs._replace(state=None), step

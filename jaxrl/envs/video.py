@@ -52,7 +52,8 @@ def _draw(task: Task, one: Envs) -> np.ndarray:
     *wrappers, env = layers(task.env)
     state = one.state
     for wrapper in wrappers:
-        state = state[0] if isinstance(wrapper, FrameStack | StickyActions) else state
+        is_pair = isinstance(wrapper, FrameStack | StickyActions)
+        state = state[0] if is_pair else getattr(state, "env_state", state)  # as gymnax nests them
     if task.name in vis_gym.SUPPORTED_GYM_ENVS:
         if importlib.util.find_spec("pygame") is None:
             raise InputError(f"Drawing {task.name} needs pygame. Install jaxrl's video extra.")

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnax.environments import spaces
+from gymnax.wrappers import purerl
 
 from jaxrl.blocks.settings import checked_number
 from jaxrl.errors import InputError
@@ -31,15 +32,15 @@ class Wrapper:
 
     env: Any
 
-    keeps_obs_values = True  # so binary observations are still binary
-
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "env"), name)
 
 
 def layers(env: Any) -> list[Any]:
     """The wrappers around an environment, outermost first, and then the environment itself."""
-    return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]
+    if isinstance(env, Wrapper | purerl.GymnaxWrapper):
+        return [env, *layers(env.env if isinstance(env, Wrapper) else env._env)]
+    return [env]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,8 @@ class StickyActions(Wrapper):
 
     def reset(self, key: jax.Array, params: Any = None) -> tuple[Any, Any]:
         obs, state = self.env.reset(key, params)
-        return obs, (state, jnp.int32(0))
+        space = self.env.action_space(params or self.env.default_params)
+        return obs, (state, jnp.zeros(space.shape, space.dtype))
 
     def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Step:
         stick_key, key = jax.random.split(key)
@@ -139,8 +141,6 @@ class FrameStack(Wrapper):
 @dataclasses.dataclass(frozen=True)
 class ImageWrapper(Wrapper):
     """Applies `convert` to each `[height, width, channels]` frame. Bytes stay bytes."""
-
-    keeps_obs_values = False
 
     def convert(self, image: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -203,6 +203,16 @@ class Crop(ImageWrapper):
         if cropped.shape[:2] != (self.height, self.width):
             raise InputError(f"The crop reaches outside the {image.shape[:2]} image.")
         return cropped
+
+
+# These leave observations as they are.
+TRANSPARENT = (
+    ActionRepeat,
+    ClipReward,
+    StickyActions,
+    purerl.LogWrapper,
+    purerl.StickyActionWrapper,
+)
 
 
 def dqn_2013(repeats: int = 4, crop_top: int = 18) -> list[Callable[[Any], Wrapper]]:

@@ -135,8 +135,10 @@ def make_plan(
 ) -> Plan:
     """Check everything that can be checked before compiling."""
     env = make_env(env) if isinstance(env, str) else env
-    chosen = config if isinstance(config, presets.Preset) else presets.resolve(config, env, steps)
-    checked = Options(steps=chosen.steps if steps is None else steps, **options)
+    chosen = presets.resolve(config, env, steps)
+    for name in options.keys() & vars(chosen.config).keys():
+        raise InputError(f"{name} belongs to the config. Pass jaxrl.preset(name, env, {name}=...).")
+    checked = Options(steps=chosen.steps, **options)
     greedy = [checked.greedy, chosen.greedy, chosen.config.scored_greedily]
     checked = checked.replace(
         greedy=next(choice for choice in greedy if choice is not None),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.blocks.settings import checked_number
 from jaxrl.experiment.plan import Shape, signature
 from jaxrl.loops import run
 from jaxrl.loops.carry import EVALUATION, Carry, Setup, stream
@@ -30,6 +31,8 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 
 def seed_key(seed: Any) -> jax.Array:
     """The key that `train` gives a seed's run. Philox is cheaper on CPU than JAX's default."""
+    if not isinstance(seed, jax.Array):
+        seed = checked_number("seed", seed, int, low=0, high=2**32 - 1)
     return jax.random.key(jnp.uint32(seed), impl="philox4x32")
 
 

@@ -23,7 +23,8 @@ class Entry(NamedTuple):
 
 def entries(results: Mapping[str, "Result"]) -> list[Entry]:
     """Every setting of every experiment, labelled with both."""
-    if not isinstance(results, Mapping) or not results:
+    given = results.values() if isinstance(results, Mapping) else ()
+    if not given or not all(hasattr(result, "runs") for result in given):
         raise InputError("Give results with their labels, as in {'double': a, 'max': b}.")
     return [
         Entry(
@@ -52,7 +53,9 @@ def pooled_scores(everything: list[Entry]) -> list[np.ndarray]:
 
 def _measure(result: "Result") -> str:
     how = "evaluation" if result.experiment["eval_episodes"] else "training"
-    return f"{how} returns on {result.environment}"
+    given = result.experiment.get("env_arguments", {})
+    arguments = "".join(f", {name}={x}" for name, x in sorted(given.items()) if name != "classes")
+    return f"{how} returns on {result.environment}{arguments}"
 
 
 def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> pd.DataFrame:
@@ -69,6 +72,8 @@ def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> 
         row = {
             "label": entry.label,
             "steps": entry.result.experiment["steps"],
+            "greedy": entry.result.experiment["greedy"],
+            "capped": int(entry.rows.get("eval_capped", pd.Series()).sum()),
             "runs": len(own),
             "diverged": int(entry.rows["diverged"].sum()),
         }

@@ -80,7 +80,10 @@ class Result:
     @property
     def environment(self) -> str:
         """The environment's name, and its protocol if that is not the default."""
-        protocol = " (published protocol)" if self.experiment.get("published_protocol") else ""
+        layers = self.experiment.get("env_arguments", {}).get("classes", [])
+        unpacked = "StickyActions" in layers and self.experiment["env"].endswith("-MinAtar")
+        is_published = self.experiment.get("published_protocol") or unpacked
+        protocol = " (published protocol)" if is_published else ""
         return self.experiment["env"].removeprefix(notation.CUSTOM) + protocol
 
     @property
@@ -110,7 +113,10 @@ class Result:
         return self._plan().setups[int(run) // self._seeds_each]
 
     def state(self, run: int = 0) -> Any:
-        """A run's train state, as its algorithm's `update` takes it."""
+        """A run's train state, as its algorithm's `update` takes it.
+
+        Where `decay_steps` has run out, train it further with `config.replace(decay_steps=None)`.
+        """
         setup = self.setup(run)
         like = programs.layout(setup, self._plan().shape(setup))[0].state
         wave, runs = next(x for x in enumerate(self._manifest["waves"]) if run in x[1])

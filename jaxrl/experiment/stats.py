@@ -23,6 +23,8 @@ class Estimate(NamedTuple):
     high: Any
 
     def __str__(self) -> str:
+        if np.ndim(self.value):
+            return "\n".join(str(Estimate(*one)) for one in zip(*self, strict=True))
         interval = "" if np.isnan(self.low) else f" [{self.low:.4g}, {self.high:.4g}]"
         return f"{self.value:.4g}{interval}"
 
@@ -50,7 +52,7 @@ def probability_of_improvement(scores: ArrayLike, baseline: ArrayLike) -> Estima
 
 def performance_profile(scores: ArrayLike, thresholds: ArrayLike) -> Estimate:
     """For each threshold, the share of runs that score above it."""
-    above = _finite(scores) > np.asarray(thresholds)[:, None]
+    above = _finite(scores) > np.asarray(thresholds)[..., None]
     return _bootstrap(np.mean, RESAMPLES, above)
 
 

@@ -55,16 +55,23 @@ class Run:
     def init(self, key: jax.Array, state: Any = None) -> Carry:
         """The run up to its first update. `state` replaces the freshly initialized agent.
 
-        Schedules start again, so those of the state's counters that drive one return to zero.
+        Exploration and `decay_steps` start again, so the counters that drive them return to zero.
         """
         return init(self.setup, key, state)
 
     def advance(
         self, carry: Carry, iterations: Any, config: Config | None = None, env_params: Any = None
     ) -> tuple[Carry, dict[str, jax.Array]]:
-        """Train on, and summarize the piece. `config` and `env_params` may change their numbers."""
+        """Train on, and summarize the piece. `config` and `env_params` may change their numbers.
+
+        Schedules go on, so nothing is learned once the run has passed the config's `decay_steps`.
+        """
+        if not isinstance(carry, Carry):
+            raise InputError("advance takes the carry that run.init(key, state) returns.")
         setup = self.setup if config is None else self.setup.replace(config=config)
         if env_params is not None:
+            if not same_structure(env_params, setup.task.params):
+                raise InputError("env_params must be the environment's own parameters, changed.")
             setup = setup.replace(task=setup.task.replace(params=env_params))
         outgrown = 0 < setup.horizon < (setup.task.time_limit or 0)
         if outgrown or not same_structure(setup, self.setup):
@@ -72,6 +79,8 @@ class Run:
                 "advance can change only numbers, not sizes or choices. "
                 "Call make_train again, and pass carry.state to its init."
             )
+        if env_params is not None:
+            setup = setup.replace(task=setup.task.watching_bounds())
         if isinstance(iterations, jax.Array):
             return _piece(setup, carry, iterations)
         most = MAX_COUNT // setup.pace.steps
@@ -79,7 +88,7 @@ class Run:
 
 
 def make_train(
-    env: Env, config: Config | str, steps: int | None = None, log_episodes: int = 0
+    env: Env, config: Config | presets.Preset | str, steps: int | None = None, log_episodes: int = 0
 ) -> Run:
     """A whole run as a pure function of a key, for your own `jit`, `vmap` or `grad`.
 

@@ -7,6 +7,7 @@ own, as a shell pattern, or else the first that names its kind. Keys above the t
 import dataclasses
 import fnmatch
 import tomllib
+from fractions import Fraction
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -25,12 +26,24 @@ DEFAULT_STEPS = 100_000
 
 
 class Preset(NamedTuple):
-    """`source` says, in words, which table the settings came from."""
+    """A config and how to run it. `source` says, in words, where the settings came from."""
 
     config: Any
     steps: int
     greedy: bool | None
     source: str
+    durations: tuple[tuple[str, Fraction], ...] = ()  # schedules' lengths, as shares of a run
+
+    def lasting(self, steps: int | None) -> "Preset":
+        """For so many steps. Schedules stretch, so that a longer run does not stop learning."""
+        steps = self.steps if steps is None else checked_number("steps", steps, int, low=1)
+        longer = {
+            name: max(getattr(self.config, name), min(int(share * steps), MAX_COUNT))
+            for name, share in self.durations
+        }
+        return self._replace(
+            config=self.config.replace(**longer) if longer else self.config, steps=steps
+        )
 
 
 def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -> Preset:
@@ -39,23 +52,29 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     For more `steps` than the preset's own, its schedules stretch to match, so that learning does
     not stop early. Fewer steps give the start of the preset's run.
     """
+    if not isinstance(algorithm, str):
+        raise InputError(f"preset takes an algorithm's name, such as 'dqn', not {type(algorithm)}.")
     found, task = registry.find(algorithm), make_task(env)
     source, table = _table(algorithm.replace("-", "_"), task)
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
-    steps = own_steps if steps is None else checked_number("steps", steps, int, low=1)
     source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
-    values = notation.read(table, found.Config)
-    for field in dataclasses.fields(found.Config):
-        duration = values.get(field.name, field.default)
-        if field.metadata.get("duration") and duration is not None and steps > own_steps:
-            values[field.name] = min(duration * steps // own_steps, MAX_COUNT)
-    return Preset(found.Config(**{**values, **changes}), steps, greedy, source)
+    config = found.Config(**{**notation.read(table, found.Config), **changes})
+    durations = tuple(
+        (field.name, Fraction(length, own_steps))
+        for field in dataclasses.fields(config)
+        if field.metadata.get("duration") and field.name not in changes
+        if (length := getattr(config, field.name)) is not None
+    )
+    source += ", with changes" if changes else ""
+    return Preset(config, own_steps, greedy, source, durations).lasting(steps)
 
 
-def resolve(config: Config | str, env: Env, steps: int | None) -> Preset:
-    """What to train with, given an algorithm's name or a config, and perhaps `steps`."""
+def resolve(config: Config | Preset | str, env: Env, steps: int | None) -> Preset:
+    """What to train with, given an algorithm's name, a preset or a config, and perhaps `steps`."""
     if isinstance(config, str):
         return preset(config, env, steps)
+    if isinstance(config, Preset):
+        return config.lasting(steps)
     name = registry.find(config).name
     if steps is None:
         raise InputError(f"Give steps with a config of your own, or use the preset: {name!r}.")
