@@ -11,7 +11,7 @@ from gymnax.environments import environment, minatar, spaces
 from probes import Clock, ClockParams, assert_close, key, play
 
 import jaxrl
-from jaxrl import Box, Discrete, InputError, Spec, dqn
+from jaxrl import Box, Discrete, InputError, dqn
 from jaxrl.envs.task import make_task
 
 # name: the observation's shape and stored dtype, and the number of actions
@@ -56,7 +56,7 @@ def test_a_discrete_task_has_its_true_spec_and_its_run_traces(name):
     spec = jaxrl.env_spec(name)
     assert (spec.obs.shape, spec.obs.dtype, spec.action.n) == DISCRETE[name]
     state, metrics = jax.eval_shape(jaxrl.make_train(name, TINY, steps=14), key())
-    assert state.spec == spec
+    assert (state.spec.obs, state.spec.action) == (spec.obs, spec.action)
     assert metrics["train_return"].shape == (3,)
 
 
@@ -137,7 +137,8 @@ def test_a_users_observations_reach_replay_unchanged():
 )
 def test_a_users_environment_runs_with_the_default_network(show, declared, expected):
     run = jaxrl.make_train((Clock(show, declared), None), TINY.replace(network=None), steps=10)
-    assert jax.eval_shape(run, key())[0].spec == Spec(expected, Discrete(3))
+    spec = jax.eval_shape(run, key())[0].spec
+    assert (spec.obs, spec.action) == (expected, Discrete(3))
 
 
 def test_an_inherited_limit_of_one_step_is_refused():

@@ -13,6 +13,14 @@ from jaxrl import InputError, reinforce
 from jaxrl.experiment import execute
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job ignores Ctrl-C, and so would the processes that it starts."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Squash(nn.Module):
     scale: float = 1.0
 

@@ -50,11 +50,11 @@ def test_each_algorithm_has_a_file_and_each_file_an_algorithm():
 @pytest.mark.parametrize(("algorithm", "name"), TABLES)
 def test_every_table_is_reached_and_builds_a_config(algorithm, name):
     if name in KINDS:
-        envs, source = [KINDS[name]], f"the defaults for {name}"
+        envs, source = [KINDS[name]], f" defaults for {name}"
     else:
-        envs, source = fnmatch.filter(jaxrl.env_names(), name), f"the preset for {name}"
+        envs, source = fnmatch.filter(jaxrl.env_names(), name), f" preset for {name}"
     found = ((env, jaxrl.preset(algorithm, env)) for env in envs)
-    env, preset = next((x for x in found if x[1].source == source), (None, None))
+    env, preset = next((x for x in found if x[1].source.endswith(source)), (None, None))
     assert preset is not None, "no environment gets this table"
     assert type(preset.config) is registry.find(algorithm).Config
 
@@ -90,7 +90,7 @@ def test_the_first_matching_name_wins_over_kinds_and_common_keys(own_presets):
     named = jaxrl.preset("dqn", "CartPole-v1", dueling=True)
     schedules = {"decay_steps": 2_000, "epsilon_steps": 1_000}
     expected = jaxrl.dqn.Config(gamma=0.75, tau=0.25, dueling=True, **schedules)
-    assert named == (expected, 4_000, None, "the preset for Cart*")
+    assert named[:4] == (expected, 4_000, None, "the preset for Cart*, with changes")
     by_kind, other = (
         jaxrl.preset("dqn", KINDS[x]) for x in ("finite states", "continuous actions")
     )

@@ -171,7 +171,7 @@ def make_task(env: Env) -> Task:
 def _checked_pair(pair: Any) -> tuple[Any, Any]:
     is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")
     if not is_pair or any(isinstance(x, type) for x in pair):
-        raise InputError(f"env must be a name, or gymnax's (env, params) objects, not {pair!r}.")
+        raise InputError(f"env must be a name or a gymnax (env, params) pair, not {pair!r}.")
     env, params = pair
     if not callable(getattr(env, "action_space", None)):
         raise InputError(
