@@ -53,7 +53,7 @@ _SWEEP = {"cpu_seeds": (1000,), "gpu_seeds": (1000,)}
 # fmt: off
 WORKLOADS = {
     "cartpole": Workload(
-        "dqn", "CartPole-v1", _BOTH, (3900, 500), (2000, 300),
+        "dqn", "CartPole-v1", _BOTH, (3900, 1900), (2000, 300),
         num_envs=10, hidden=(120, 84), warm_up=1000, target_period=50,
     ),
     "minatar": Workload(
