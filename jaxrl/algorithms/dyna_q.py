@@ -68,24 +68,32 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def plan(key: jax.Array, state: State, config: Config) -> State:
     """Q-learning on imagined transitions, one after another."""
-    rows = state.spec.indexed(len(state.model.seen))  # the model speaks of rows, not observations
-    offered = None if config.kappa is None else rows.offered_actions()  # Dyna-Q+ imagines any
-    imagined = tabular_model.sample(key, state.model, config.planning_steps, offered)
-    reward = imagined.reward
-    if config.kappa is not None:
-        untried_for = state.model.clock - state.model.last_tried[imagined.state, imagined.action]
-        reward += config.kappa * jnp.sqrt(untried_for)
-    start, action, _, end, terminated = imagined
-    batches = Transition(start, action, reward, end, terminated, jnp.zeros_like(terminated))
-
-    by_row = config.replace(network=Table())
-    learner = q_learning.State(state.estimates, state.updates, state.steps, rows)
-    learner, _ = jax.lax.scan(
-        lambda learner, one: (q_learning.learn(learner, one, by_row)[0], None),
-        learner,
-        jax.tree.map(lambda x: x[:, None], batches),
+    model, (table,) = state.model, state.estimates
+    offered = state.spec.offered_actions(len(model.seen))
+    # Dyna-Q+ imagines untried actions too.
+    imagined = tabular_model.sample(
+        key, model, config.planning_steps, None if config.kappa is None else offered
     )
-    return state.replace(estimates=learner.estimates, updates=learner.updates)
+    if config.kappa is not None:
+        untried_for = model.clock - model.last_tried[imagined.state, imagined.action]
+        imagined = imagined._replace(reward=imagined.reward + config.kappa * jnp.sqrt(untried_for))
+    rate = estimator(state.spec, config).step_size(state.steps)
+
+    # `q_learning.learn` on the table's own rows. This is the hot loop, so it skips all lookups.
+    def backup(q: jax.Array, one: Imagined) -> tuple[jax.Array, None]:
+        start, action, end = (jnp.uint32(x) for x in (one.state, one.action, one.next_state))
+        next_q = q.at[end].get(mode="promise_in_bounds")
+        if not offered.all():
+            next_q = jnp.where(jnp.asarray(offered)[end], next_q, -jnp.inf)
+        target = one.reward + jnp.where(one.terminated, 0, config.gamma) * next_q.max()
+        entry = q.at[start, action]
+        change = rate * (target - entry.get(mode="promise_in_bounds"))
+        return entry.add(change, mode="promise_in_bounds"), None
+
+    q, _ = jax.lax.scan(backup, table.params, imagined)
+    return state.replace(
+        estimates=(table._replace(params=q),), updates=state.updates + config.planning_steps
+    )
 
 
 def update(

@@ -23,7 +23,7 @@ from jaxrl.errors import InputError
 
 S = TypeVar("S")
 
-LANES = 32
+LANES = 64
 
 
 class EstimatorConfig(OptimizerConfig, Config):
@@ -101,6 +101,12 @@ class Estimator(NamedTuple):
         offered = jnp.array(states.action_counts)[jax.vmap(states.index)(obs)]
         return jnp.where(np.arange(self.outputs) < offered[:, None], q, -jnp.inf)
 
+    def step_size(self, step: Any) -> Any:
+        """The α of a table or of linear features, at an environment step."""
+        rate = self.config.learning_rate
+        rate = self.config.torso(self.spec).step_size if rate is None else rate
+        return rate * self.config.decay(step)
+
     def move_toward(
         self, learner: Learner, obs: PyTree, action: Any, target: Any, weight: Any, step: Any
     ) -> tuple[Learner, jax.Array]:
@@ -118,12 +124,7 @@ class Estimator(NamedTuple):
             return optax.tree.where(jnp.any(weight != 0), moved, learner), error
         # The same gradient, written for the few weights where it is not zero.
         _, error = loss(learner.params, target)
-        rate = (
-            config.torso(self.spec).step_size
-            if config.learning_rate is None
-            else config.learning_rate
-        )
-        rate *= config.decay(step)
+        rate = self.step_size(step)
         rows, features = self._active(obs)
         change = (rate * weight * error / len(error))[:, None] * features
         change = jnp.where(jnp.reshape(weight, (-1, 1)) == 0, 0, change)  # even if it is NaN

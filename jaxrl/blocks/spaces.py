@@ -150,16 +150,10 @@ class Spec:
             )
         return self.action
 
-    def indexed(self, count: int) -> "Spec":
-        """The same task, with its `count` states observed as their rows."""
-        counts = self.states.action_counts if self.states else None
-        return Spec(Discrete(count), self.action, States(count, jnp.asarray, counts))
-
-    def offered_actions(self) -> jax.Array:
-        """For an `indexed` spec, whether each state offers each action."""
-        assert self.states is not None
-        counts = self.states.action_counts or (self.num_actions,) * self.states.count
-        return jnp.arange(self.num_actions) < jnp.array(counts)[:, None]
+    def offered_actions(self, states: int) -> np.ndarray:
+        """Whether each of a table's `states` offers each action."""
+        counts = (self.states and self.states.action_counts) or (self.num_actions,) * states
+        return np.arange(self.num_actions) < np.array(counts)[:, None]
 
 
 def clip_actions(space: Space, action: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """A learned model of a finite environment, to sample experience from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,11 +61,14 @@ def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model
     )
 
 
-def sample(key: jax.Array, model: Model, count: int, offered: jax.Array | None = None) -> Imagined:
+def sample(key: jax.Array, model: Model, count: int, offered: Any = None) -> Imagined:
     """Transitions from random seen states, by actions tried there or else by any `offered`."""
     state_noise, action_noise, slot_noise = jax.random.uniform(key, (3, count))
     state = model.seen[jnp.int32(state_noise * model.num_seen)]
-    action = _pick(action_noise, model.last_tried[state] > 0 if offered is None else offered[state])
+    action = _pick(
+        action_noise,
+        model.last_tried[state] > 0 if offered is None else jnp.asarray(offered)[state],
+    )
     slot = (state, action, _pick(slot_noise, model.visits[state, action]))
     outcome = model.outcome[slot]
     return Imagined(state, action, model.reward[slot], outcome >> 1, (outcome & 1) == 1)
