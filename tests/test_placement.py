@@ -55,7 +55,7 @@ def test_batches_that_runs_do_not_fill(tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "workers", lambda: 1)
     monkeypatch.setattr(placement, "CPU_WAVE_RUNS_PER_CORE", 1)
     assert_same_result(train(TABULAR, seeds=67, out=tmp_path), whole)
-    assert [len(wave) for wave in waves(tmp_path)] == [32, 32, 3]
+    assert [len(wave) for wave in waves(tmp_path)] == [64, 3]
     alone = train(TABULAR, seeds=[66]).curves
     assert alone["loss"].tolist() == whole.curves["loss"][whole.curves["run"] == 66].tolist()
 
@@ -113,9 +113,9 @@ def watched(self, steps):
     advance(self, steps)
 wave.Wave.advance = watched
 
-train(TABULAR, seeds=70, steps=100, out=out)
+train(TABULAR, seeds=134, steps=100, out=out)
 result = jaxrl.resume(out, 200, progress=False)
-print(len(used), len(result.runs), result.state(0).steps, result.state(69).steps)
+print(len(used), len(result.runs), result.state(0).steps, result.state(133).steps)
 if index == "1":
     def full(*_):
         raise jaxrl.StorageError("full")
@@ -137,10 +137,10 @@ def test_two_processes_with_two_devices_each_match_one_device(tmp_path):
         for status, out, err in map(finished, job):
             assert status == 0, err
             assert [x for x in out.splitlines() if "Gloo" not in x and x] == [
-                "2 70 200 200",
+                "2 134 200 200",
                 "full",
             ]
     finally:
         job[1].kill()
-    assert [len(wave) for wave in waves(tmp_path)] == [35, 35]
-    assert_same_result(jaxrl.load(tmp_path), train(TABULAR, seeds=70))
+    assert [len(wave) for wave in waves(tmp_path)] == [67, 67]
+    assert_same_result(jaxrl.load(tmp_path), train(TABULAR, seeds=134))
