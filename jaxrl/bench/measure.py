@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import cpuinfo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +39,8 @@ def measure(
         "workers": cores,
         "repeats": repeats,
     }
+    if placement.on_cpu():  # JAX calls every processor "cpu"
+        report["device"] = cpuinfo.get_cpu_info().get("brand_raw", "cpu")
     say("the matrix peak")
     report |= {"peak_flops": matrix_peak(repeats), "throughput": [], "phases": {}}
     for name in names:

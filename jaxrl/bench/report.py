@@ -89,6 +89,9 @@ def draw(report: Report) -> Figure:
             axes.errorbar(shown[x], shown["median"], spread, fmt="o-", capsize=3, label=name)
             axes.set(xscale="log", yscale="log", xlabel=x, ylabel="environment steps per second")
             axes.legend()
+            if name == report["throughput"][0]["workload"]:
+                axes.set_xticks(shown[x], map(str, shown[x]))
+                axes.set_xticks([], minor=True)
     times = _microseconds(report)
     (100 * times.div(times.sum(axis=1), axis=0)).plot.barh(
         ax=parts, stacked=True, xlabel="% of an iteration"
