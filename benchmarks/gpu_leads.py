@@ -16,7 +16,6 @@ import optax
 
 import jaxrl
 from jaxrl.bench.workloads import WORKLOADS
-from jaxrl.experiment.programs import COMPILER_OPTIONS
 
 ITERATIONS = 200
 GRAPHED = (
@@ -57,8 +56,7 @@ def build(pool, env, seeds, config, options=None, unroll=0, key=jaxrl.seed_key):
         return jax.lax.scan(lambda x, _: run.advance(x, 1), carry, length=ITERATIONS, unroll=unroll)
 
     start = jax.jit(lambda: jax.vmap(lambda seed: run.init(key(seed)))(jnp.arange(seeds)))
-    onward = jax.jit(jax.vmap(advance, (0, None)), donate_argnums=0).lower(start.eval_shape(), 0)
-    options = COMPILER_OPTIONS.get(jax.default_backend(), {}) | (options or {})
+    onward = jaxrl.jit(jax.vmap(advance, (0, None)), donate_argnums=0).lower(start.eval_shape(), 0)
     return pool.submit(start.lower().compile), pool.submit(onward.compile, options)
 
 

@@ -34,7 +34,9 @@ def microseconds_a_bare_update(calls=2_000):
     spec, key = jaxrl.env_spec(ENV), jax.random.key(0)
     obs, no = jax.random.normal(key, (128, 4)), jax.numpy.zeros(128, bool)
     batch = jaxrl.Transition(obs, no.astype(int), obs[:, 0], obs[::-1], no, no)
-    update = jax.jit(lambda state, batch: dqn.update(key, state, batch, CONFIG)[0])
+    update = jaxrl.jit(
+        lambda state, batch: dqn.update(key, state, batch, CONFIG)[0], donate_argnums=0
+    )
     state = jax.block_until_ready(update(jax.jit(lambda: dqn.init(key, spec, CONFIG))(), batch))
     began = time.perf_counter()
     for _ in range(calls):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,16 @@ def test_flops_match_a_count_by_hand():
     }
     counted = {k: matrix_flops(jaxrl.env_spec(x.env), x.config) for k, x in WORKLOADS.items()}
     assert counted == expected
+
+
+def test_the_workloads_are_those_that_peers_are_given(monkeypatch):
+    # Peers cannot import jaxrl, so theirs are written down apart.
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    from contenders import jaxrl_train, workloads
+
+    for name, ours in WORKLOADS.items():
+        theirs = workloads.WORKLOADS[name]
+        assert (ours.env, ours.config) == (theirs.env, jaxrl_train.make_config(theirs))
 
 
 @pytest.fixture(scope="module")

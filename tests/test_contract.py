@@ -147,6 +147,15 @@ def test_a_whole_run_lowers_for_accelerators_without_calling_the_host(case):
     assert not exported.ordered_effects and not exported.unordered_effects
 
 
+def test_arguments_in_the_wrong_order_are_named(case):
+    batch = case.batch()
+    obs = random_batch(case.run.setup.task.spec, 1).obs
+    for function, data in (case.algorithm.update, batch), (case.algorithm.act, obs):
+        for wrong in (case.state, key(), data, case.config), (key(), case.state, case.config, data):
+            with pytest.raises(InputError):
+                function(*wrong)
+
+
 def test_shapes_that_would_broadcast_are_refused(case):
     batch = case.batch()
     update = functools.partial(case.algorithm.update, key(), case.state, config=case.config)

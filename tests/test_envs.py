@@ -12,7 +12,7 @@ from probes import Clock, ClockParams, assert_close, key, play
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, dqn
-from jaxrl.envs.task import make_task
+from jaxrl.envs.adapt import make_task
 
 # name: the observation's shape and stored dtype, and the number of actions
 DISCRETE = {

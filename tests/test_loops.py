@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from by_hand import random_state
-from probes import Clock, ClockParams, assert_close, key, keys
+from probes import Clock, ClockParams, assert_close, key, keys, two_steps
 
 import jaxrl
 from jaxrl import InputError, Transition, cem, q_learning, sarsa
+from jaxrl.envs.adapt import make_task
 from jaxrl.envs.make import NO_LIMIT
-from jaxrl.envs.task import make_task
 from jaxrl.loops import episodes, rollout
 from jaxrl.loops.carry import Setup
+from jaxrl.loops.run import advance_to, begin_log
 
 
 def stacked(steps, axis=0):
@@ -167,6 +168,27 @@ def test_the_queue_plays_exactly_a_batch_of_whole_episodes(num_envs):
         }
         assert_close({name: metrics[name][index] for name in expected}, expected)
         assert_close(carries.history[index], np.tile(np.c_[returns, lengths], (2, 1))[:10])
+
+
+@pytest.mark.parametrize("shared_luck", [False, True])
+def test_shared_luck_gives_every_episode_the_same_chance_events(shared_luck):
+    config = cem.Config(network=jaxrl.MLP(()), population=6, num_envs=6, shared_luck=shared_luck)
+    run = jaxrl.make_train(two_steps(noise=1), config, 24, log_episodes=12)
+    returns = np.asarray(jax.jit(run)(key())[1]["episode_returns"])
+    assert len(np.unique(returns)) == (2 if shared_luck else 12)
+
+
+def test_vmapped_runs_share_their_place_in_the_ring():
+    config = jaxrl.dqn.Config(network=jaxrl.MLP(()), num_envs=2, replay_ratio=1, learning_starts=4)
+    run = jaxrl.make_train(STOPPER, config, 20)
+
+    def place(carry):
+        carry, _ = advance_to(run.setup, *begin_log(run.setup, carry, np.int32([20])), 4, 20)
+        return carry.memory.cursor, carry.step
+
+    # With no output axis, `vmap` refuses any value that it holds for each run.
+    places = jax.jit(lambda keys: jax.vmap(place, out_axes=None)(jax.vmap(run.init)(keys)))
+    assert places(keys(3)) == (10, 20)
 
 
 @pytest.fixture(scope="module")

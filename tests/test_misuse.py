@@ -126,6 +126,13 @@ MISTAKES = {
     "not a list": lambda: jaxrl.replay.add(
         jaxrl.replay.init(SPEC, 8, 4), BATCH.replace(reward=[1.0] * 4)
     ),
+    r"state must be a dqn.State, not a .*update\(key, state, batch, config\)": lambda: dqn.update(
+        random_state(dqn, SPEC, dqn.Config()), key(), BATCH, dqn.Config()
+    ),
+    "config must be a dqn.Config, not a presets.Preset": lambda: dqn.act(
+        key(), random_state(dqn, SPEC, dqn.Config()), BATCH.obs, jaxrl.preset("dqn", "CartPole-v1")
+    ),
+    "ring must be a replay.Ring": lambda: jaxrl.replay.sample(jaxrl.replay.init(SPEC, 8), key(), 4),
     "by name": lambda: dqn.Config(0.99),
     "must not be above": lambda: jaxrl.Box(1, -1, (4,)),
     "Gymnasium": lambda: jaxrl.env_spec((gymnasium.make("CartPole-v1"), None)),

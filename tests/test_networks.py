@@ -8,7 +8,7 @@ from probes import assert_close, key
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, dqn
-from jaxrl.blocks.dense import Dense
+from jaxrl.blocks.layers import Dense
 
 
 def random_like(tree, seed=0):
@@ -46,23 +46,32 @@ def test_dense_starts_from_flax_weights():
     assert_close(*both(key()))
 
 
-@pytest.mark.parametrize(("kernel", "stride"), [((3, 2), (1, 1)), ((4, 2), (3, 2))])
-def test_convnet_equals_lax_conv(kernel, stride):
-    network = jaxrl.ConvNet(channels=(3, 5), kernel=kernel, stride=stride, hidden=())
+@pytest.mark.parametrize(
+    ("kernel", "stride", "layer_norm"), [((3, 2), (1, 1), False), ((4, 2), (3, 2), True)]
+)
+def test_convnet_equals_lax_conv_in_value_and_gradient(kernel, stride, layer_norm):
+    network = jaxrl.ConvNet((3, 5), kernel, (), stride, layer_norm=layer_norm)
     images = random_like(np.empty((2, 11, 14, 2)))
     params = random_params(network, images)
 
     def reference(params, x):
-        for layer, size, step in zip(params["params"].values(), kernel, stride, strict=True):
+        for i, (size, step) in enumerate(zip(kernel, stride, strict=True)):
+            layer, layout = params["params"][f"Conv_{i}"], ("NHWC", "HWIO", "NHWC")
             filters = layer["kernel"].reshape(size, size, x.shape[-1], -1)
-            layout = "NHWC", "HWIO", "NHWC"
             x = jax.lax.conv_general_dilated(x, filters, (step, step), "VALID", None, None, layout)
-            x = nn.relu(x + layer["bias"])
+            x += layer["bias"]
+            if layer_norm:
+                x = nn.LayerNorm().apply({"params": params["params"][f"LayerNorm_{i}"]}, x)
+            x = nn.relu(x)
         return x.reshape(len(x), -1)
 
-    actual = jax.jit(network.apply)(params, images)
-    assert np.any(actual)
-    assert_close(actual, jax.jit(reference)(params, images), 1e-4)
+    def with_gradient(apply):
+        features, backward = jax.vjp(apply, params, images)
+        return features, backward(random_like(features))
+
+    actual, expected = jax.jit(lambda: [with_gradient(x) for x in (network.apply, reference)])()
+    assert np.any(actual[0])
+    assert_close(actual, expected, 1e-3 if layer_norm else 1e-4)
 
 
 @pytest.mark.parametrize(("layer_norm", "activation"), [(False, "relu"), (True, "tanh")])

@@ -10,7 +10,7 @@ from test_stats import NAN, made_up
 import jaxrl
 from jaxrl import InputError
 from jaxrl.envs import video
-from jaxrl.envs.task import make_task
+from jaxrl.envs.adapt import make_task
 
 GRID = [{"rate": rate, "loss": loss} for rate in (0.1, 0.001) for loss in ("mse", "huber")]
 

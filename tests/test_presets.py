@@ -13,7 +13,7 @@ from probes import Clock, ClockParams, two_steps
 import jaxrl
 from jaxrl import InputError, presets
 from jaxrl.algorithms import registry
-from jaxrl.envs.task import make_task
+from jaxrl.envs.adapt import make_task
 from jaxrl.loops.run import make_setup
 
 FILES = {

@@ -221,7 +221,7 @@ def test_the_ends_of_the_range_never_find_an_empty_slot():
     index, weights = np.int32([17, 300, 301, 4_100]), np.float32([0.1, 1e6, 1e-6, 0.3])
     fractions = np.float32([0, 0.5, 1 - 2**-24, 1])
     find = jax.jit(
-        lambda x: sum_tree.find(sum_tree.assign(sum_tree.init(5_000), index, weights), x)
+        lambda x: sum_tree.find(sum_tree.assign(sum_tree.init(5_000), index, weights), x)[0]
     )
     found = find(fractions).tolist()
     assert found[:2] == [17, 300] and set(found) <= set(index.tolist())

@@ -318,6 +318,23 @@ def test_the_loop_never_copies_the_replay_buffer(mapped):
 
 
 @probes.only_on_cpu
+@pytest.mark.parametrize("jit", [jax.jit, jaxrl.jit])
+@pytest.mark.parametrize(
+    ("env", "algorithm", "settings"),
+    [
+        ("Pendulum-v1", jaxrl.td3, {}),
+        ("CartPole-v1", dqn, {"prioritized": True, "n_step": 2}),
+        ("CartPole-v1", dqn, {"prioritized": True, "batch_size": 1, "max_grad_norm": None}),
+    ],
+)
+def test_nor_does_it_with_one_environment_or_priorities(jit, env, algorithm, settings):
+    small = {"num_envs": 1, "replay_ratio": 1, "learning_starts": 0, "network": jaxrl.MLP(())}
+    run = jaxrl.make_train(env, algorithm.Config(buffer_size=4_816, **small, **settings), 99)
+    program = jit(run).lower(jaxrl.seed_key(0)).compile()
+    assert probes.copies_in_loops(program.as_text(), 4_816) == []
+
+
+@probes.only_on_cpu
 def test_a_copy_in_a_loop_would_be_noticed():
     def swap(i, pair):
         return pair[1].at[i].set(1), pair[0]

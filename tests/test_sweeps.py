@@ -163,3 +163,11 @@ def test_a_diverged_run_is_marked_and_leaves_the_runs_beside_it_untouched(tmp_pa
 def test_a_bad_sweep_is_refused(sweep, message):
     with pytest.raises(InputError, match=message):
         train(DQN, sweep=sweep)
+
+
+@only_on_cpu
+def test_the_summary_names_a_swept_setting_that_changed_nothing():
+    sweep = {"priority_exponent": [0.3, 0.9], "gamma": [0.5, 0.9]}  # without `prioritized`
+    assert "sweeping priority_exponent changed no" in train(DQN, seeds=2, sweep=sweep).summary()
+    for sweep in {"gamma": [0.5, 0.9]}, {"gamma": [0.5]}, None:
+        assert "changed no" not in train(DQN, seeds=2, sweep=sweep).summary()

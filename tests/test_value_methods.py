@@ -21,7 +21,7 @@ from jaxrl import (
     q_learning,
     sarsa,
 )
-from jaxrl.envs.task import make_task
+from jaxrl.envs.adapt import make_task
 
 SPEC, GAMMA, ALPHA, EPSILON = Spec(Discrete(4), Discrete(3)), 0.9, 0.3, 0.2
 SETTINGS = {"gamma": GAMMA, "learning_rate": ALPHA}

@@ -9,10 +9,7 @@ from contenders.timing import Counts, Prepared, vmapped
 from evosax.algorithms import SimpleES
 from evosax.problems import MLP, GymnaxProblem
 
-NOTES = {
-    "cem": "SimpleES with a full refit, which measures the elites' spread about the old mean; "
-    "all candidates share one random start, so it draws fewer random numbers"
-}
+NOTES = {"cem": "SimpleES with a full refit, which measures the elites' spread about the old mean"}
 
 
 def prepare(work: w.Workload, steps: int, seeds: int) -> Prepared:

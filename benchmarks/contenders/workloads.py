@@ -2,7 +2,8 @@
 
 All sides use float32, ReLU, Adam and the same gymnax task, with no gradient clipping, no running
 normalization and no evaluation. Episodic methods run on Pendulum, whose episodes all last 200
-steps, so that the work does not depend on how well a side learns.
+steps, so that the work does not depend on how well a side learns. CEM's candidates share their
+random numbers, as evosax's always do.
 """
 
 import dataclasses

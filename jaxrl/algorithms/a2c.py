@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import normalization, optimizers, returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import RolloutConfig, bind
 from jaxrl.blocks.distributions import Distribution, choose
 from jaxrl.blocks.normalization import Normalizer, NormalizerConfig
@@ -78,11 +79,13 @@ def distribution(state: State, obs: PyTree, config: Config) -> Distribution:
     return config.policy(state.spec).apply(state.policy.params, _inputs(state, obs, config))
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The critic's estimate of the discounted return, in the environment's rewards."""
     return _critic(state, obs, config) * state.normalizer.reward_scale
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, PyTree]:
@@ -143,6 +146,7 @@ def learn(
     return state.replace(policy=policy, critic=critic, updates=state.updates + 1), metrics
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

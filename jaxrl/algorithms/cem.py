@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 
 from jaxrl.blocks import returns, schedules
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.policies import Head
-from jaxrl.blocks.settings import setting
+from jaxrl.blocks.settings import is_traced, setting
 from jaxrl.blocks.spaces import Discrete, PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_episodes
 from jaxrl.errors import InputError
@@ -38,6 +40,10 @@ class Config(EpisodeConfig):
     @property
     def batch_episodes(self) -> int:
         return self.population * self.episodes_per_candidate
+
+    @property
+    def shares_luck(self) -> bool:
+        return self.shared_luck
 
 
 class Search(NamedTuple):
@@ -70,6 +76,7 @@ def start(mean: PyTree, config: Config) -> Search:
     return Search(mean, optax.tree.full_like(mean, config.initial_std), jnp.int32(0))
 
 
+@explains_misuse
 def ask(key: jax.Array, search: Search, config: Config) -> PyTree:
     """A generation of candidates, along a new leading axis."""
 
@@ -79,6 +86,7 @@ def ask(key: jax.Array, search: Search, config: Config) -> PyTree:
     return jax.tree.map(draw, optax.tree.split_key_like(key, search.mean), search.mean, search.std)
 
 
+@explains_misuse
 def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) -> Search:
     """Refit to the candidates with the highest scores. NaN ranks last."""
     count = len(jax.tree.leaves(candidates)[0])
@@ -110,6 +118,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(search, ask(key, search, config), spec)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -122,13 +131,16 @@ def act_in_episode(
 ) -> tuple[jax.Array, None]:
     """For each observation, the action of the candidate that its episode in the batch scores."""
 
-    def one(obs: PyTree, candidate: jax.Array) -> jax.Array:
-        params = jax.tree.map(lambda x: x[candidate], state.candidates)
+    def one(params: PyTree, obs: PyTree) -> jax.Array:
         return _actions(params, state.spec, jax.tree.map(lambda x: x[None], obs), config)[0]
 
-    return jax.vmap(one)(obs, episode % config.population), None
+    params, candidate = state.candidates, episode % config.population
+    if is_traced(candidate) or not np.array_equal(candidate, np.arange(config.population)):
+        params = jax.tree.map(lambda x: x[candidate], params)  # a copy of them all, at every step
+    return jax.vmap(one)(params, obs), None
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

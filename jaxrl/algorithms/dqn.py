@@ -14,9 +14,10 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import noisy, optimizers
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import ReplayConfig, bind
-from jaxrl.blocks.dense import Dense
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
+from jaxrl.blocks.layers import Dense
 from jaxrl.blocks.networks import flatten
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
 from jaxrl.blocks.q_heads import HeadConfig
@@ -101,16 +102,19 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(params, target_params, opt_state, jnp.int32(0), spec)
 
 
+@explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`, without any noise. Two networks give their mean."""
     return config.q_head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The discounted return that the greedy policy expects."""
     return q_values(state, obs, config).max(-1)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, PyTree]:
@@ -162,6 +166,7 @@ def loss(
     )
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

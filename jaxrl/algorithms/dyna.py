@@ -14,6 +14,7 @@ from flax import struct
 
 from jaxrl.algorithms import dqn
 from jaxrl.blocks import normalization, optimizers, returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import bind
 from jaxrl.blocks.networks import MLP, flatten
 from jaxrl.blocks.normalization import Moments
@@ -85,6 +86,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(agent, optimizers.learner(params, config), *moments)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, PyTree]:
@@ -92,6 +94,7 @@ def act(
     return dqn.act(key, state.agent, obs, config, step, greedy)
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """DQN's estimate of the return."""
     return dqn.value(state.agent, obs, config)
@@ -124,6 +127,7 @@ def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> T
     return Transition(start, first, reward, end, endings.any(0), jnp.zeros(len(start), bool), steps)
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

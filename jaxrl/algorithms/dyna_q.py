@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.blocks import tabular_model
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig
@@ -96,6 +97,7 @@ def plan(key: jax.Array, state: State, config: Config) -> State:
     )
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxrl.algorithms import a2c
 from jaxrl.algorithms.a2c import Metrics, Samples, State, distribution, init, value
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.distributions import choose
 from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
 from jaxrl.blocks.settings import setting
@@ -35,6 +36,7 @@ class Config(a2c.Config, MinibatchConfig):
     )
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -55,6 +57,7 @@ def loss(params: PyTree, spec: Spec, samples: Samples, config: Config) -> tuple[
     return a2c.actor_critic_loss(params, spec, samples, config, clipped)
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import bind
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
@@ -58,16 +59,19 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(optimizers.learner(params, config), jnp.int32(0), jnp.int32(0), spec)
 
 
+@explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`."""
     return _q(state.q.params, state.spec, obs, config)
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The estimate for the best action."""
     return q_values(state, obs, config).max(-1)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -84,6 +88,7 @@ def loss(
     return total, Metrics(total, q.mean())
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

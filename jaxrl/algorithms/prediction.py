@@ -12,6 +12,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.blocks import returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.estimators import Estimator, EstimatorConfig
 from jaxrl.blocks.optimizers import Learner
@@ -75,11 +76,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(Estimator(spec, 1, config).init(key), jnp.int32(0), spec)
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The estimated values of a batch of states."""
     return Estimator(state.spec, 1, config).values(state.estimate.params, obs)[:, 0]
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -99,6 +102,7 @@ def value_error(state: State, config: Config) -> jax.Array:
     return (weights / weights.sum() * errors**2).sum()
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl.algorithms.reinforce import State, act, distribution
 from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import RolloutConfig, bind
 from jaxrl.blocks.optimizers import OptimizerConfig
 from jaxrl.blocks.policies import ActionValue, PolicyConfig
@@ -73,6 +74,7 @@ def loss(
     return total, Metrics(policy_loss, value_loss, entropy)
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import Estimator, EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
@@ -46,16 +47,19 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State(tuple(estimates), jnp.int32(0), jnp.int32(0), spec)
 
 
+@explains_misuse
 def q_values(state: State, obs: PyTree, config: EstimatorConfig) -> jax.Array:
     """Action values, `[batch, actions]`. Two estimates give their mean."""
     return _each_q(state, obs, config).mean(0)
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: EstimatorConfig) -> jax.Array:
     """The estimate for the best action."""
     return q_values(state, obs, config).max(-1)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Any, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -81,6 +85,7 @@ def learn(
     return state.replace(estimates=tuple(estimates), updates=state.updates + 1), error
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -12,6 +12,7 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import optimizers, returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import EpisodeConfig, bind
 from jaxrl.blocks.distributions import Distribution, choose
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
@@ -73,8 +74,14 @@ def distribution(params: PyTree, spec: Spec, obs: PyTree, config: PolicyConfig) 
     return config.policy(spec).apply(params, config.inputs(spec, obs))
 
 
+@explains_misuse
 def act(
-    key: jax.Array, state: State, obs: PyTree, config: Any, step: Any = 0, greedy: Any = False
+    key: jax.Array,
+    state: State,
+    obs: PyTree,
+    config: PolicyConfig,
+    step: Any = 0,
+    greedy: Any = False,
 ) -> tuple[jax.Array, None]:
     """Sampled actions. Continuous ones are unclipped, and `update` needs them that way."""
     return choose(key, distribution(state.policy.params, state.spec, obs, config), greedy), None
@@ -128,6 +135,7 @@ def value_loss(
     return jnp.mean((gains - _values(params, spec, batch, config)) ** 2, where=batch.mask) / 2
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import bind
 from jaxrl.blocks.distributions import Gaussian, choose
 from jaxrl.blocks.optimizers import Learner
@@ -76,6 +77,7 @@ def sample(
     return action, gaussian.log_prob(u) - squeeze.sum(-1)
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = None, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -105,6 +107,7 @@ def policy_loss(
     ), -log_prob.mean()
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.blocks import returns
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import OnlineConfig, bind
 from jaxrl.blocks.estimators import EstimatorConfig, Metrics
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy_value, value_of
@@ -67,6 +68,7 @@ def learn(state: State, batch: Transition, config: Config) -> tuple[State, jax.A
     return state.replace(estimates=(estimate,), updates=state.updates + 1), error
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

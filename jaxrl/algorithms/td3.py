@@ -13,6 +13,7 @@ import optax
 from flax import struct
 
 from jaxrl.blocks import optimizers, twin_critics
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import bind
 from jaxrl.blocks.optimizers import Learner
 from jaxrl.blocks.policies import NEAR_ZERO, Head
@@ -63,6 +64,7 @@ def actions(
     return spec.bounded_actions.from_unit(unit if noise is None else jnp.clip(unit + noise, -1, 1))
 
 
+@explains_misuse
 def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = None, greedy: Any = False
 ) -> tuple[jax.Array, None]:
@@ -73,6 +75,7 @@ def act(
     return config.or_uniform(key, state.spec, action, step, greedy), None
 
 
+@explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The first critic's estimate for the actor's action."""
     return _first_q(state.policy.params, state, obs, config)
@@ -92,6 +95,7 @@ def policy_loss(params: PyTree, state: State, batch: Transition, config: Config)
     return -jnp.mean(batch.weights * _first_q(params, state, batch.obs, config))
 
 
+@explains_misuse
 def update(
     key: jax.Array, state: State, batch: Transition, config: Config
 ) -> tuple[State, Metrics]:

@@ -13,8 +13,9 @@ import numpy as np
 import optax
 
 from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
-from jaxrl.envs.task import make_task
+from jaxrl.envs.adapt import make_task
 from jaxrl.experiment import api, folder, placement, programs
+from jaxrl.experiment.compiling import jit
 from jaxrl.experiment.plan import make_plan
 from jaxrl.experiment.progress import Progress
 from jaxrl.loops.run import Run, make_setup
@@ -104,10 +105,7 @@ def phases(work: Workload, repeats: int) -> dict[str, float]:
     totals = [0.0]
     for functions in stand_ins:
         run = Run(setup.replace(algorithm=dataclasses.replace(setup.algorithm, **functions)), steps)
-        lowered = jax.jit(lambda carry, run=run: run.advance(carry, work.iterations)[1]).lower(
-            carry
-        )
-        program = lowered.compile(programs.COMPILER_OPTIONS.get(jax.default_backend()))
+        program = jit(lambda carry, run=run: run.advance(carry, work.iterations)[1])
         totals.append(statistics.median(_times(program, carry, repeats)) / work.iterations)
     return dict(zip(PHASES, np.diff(np.maximum.accumulate(totals)).tolist(), strict=True))
 

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 
 from jaxrl.algorithms import dqn
-from jaxrl.blocks.dense import Dense
+from jaxrl.blocks.layers import Dense
 from jaxrl.blocks.networks import MLP, ConvNet
 from jaxrl.blocks.spaces import Spec, zeros
 

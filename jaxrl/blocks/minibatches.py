@@ -13,6 +13,8 @@ from jaxrl.errors import InputError
 
 S = TypeVar("S")
 
+SHUFFLE_ROUNDS = 32  # each halves the chance that two samples keep their distance
+
 
 class MinibatchConfig(RolloutConfig):
     """For algorithms that reuse each rollout."""
@@ -38,9 +40,7 @@ def run_epochs(
 ) -> tuple[S, Any]:
     """Call `learn` on each minibatch of each pass over `samples`, and average its metrics."""
     count = len(jax.tree.leaves(samples)[0])
-    orders = jax.vmap(lambda k: jax.random.permutation(k, count))(
-        jax.random.split(key, config.epochs)
-    )
+    orders = shuffles(key, config.epochs, count)
 
     def on_rows(state: S, rows: jax.Array) -> tuple[S, Any]:
         return learn(
@@ -52,6 +52,27 @@ def run_epochs(
         on_rows, state, orders.reshape(-1, _minibatch_size(count, config))
     )
     return state, jax.tree.map(jnp.mean, metrics)
+
+
+def shuffles(key: jax.Array, rows: int, count: int) -> jax.Array:
+    """Rows of random orders of `count` positions, by swap-or-not (Hoang, Morris and Rogaway, 2012).
+
+    Each round mirrors the positions about a random point, and tosses a coin for whether each pair
+    swaps. That is elementwise, while `jax.random.permutation`'s sorts can take a third of a run.
+    """
+    mirror_key, coin_key = jax.random.split(key)
+    shape = (SHUFFLE_ROUNDS, rows, 1)
+    rounds = jax.random.randint(mirror_key, shape, 0, count), jax.random.bits(coin_key, shape)
+
+    def swap(position: jax.Array, round_: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        mirror, salt = round_
+        partner = mirror - position + jnp.where(position > mirror, count, 0)
+        coin = jnp.uint32(jnp.maximum(position, partner)) + salt
+        for odd in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's mixing
+            coin = (coin ^ coin >> 15) * jnp.uint32(odd)
+        return jnp.where(coin >> 31 == 1, partner, position), None
+
+    return jax.lax.scan(swap, jnp.broadcast_to(jnp.arange(count), (rows, count)), rounds)[0]
 
 
 def _minibatch_size(count: int, config: MinibatchConfig) -> int:

@@ -7,14 +7,15 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as materialize
 
-from jaxrl.blocks.dense import Dense
+from jaxrl.blocks.layers import Conv, Dense, patches, relu
 from jaxrl.blocks.settings import checked_number
 from jaxrl.blocks.spaces import PyTree, Spec
 from jaxrl.errors import InputError, unknown
 
 Activation = Literal["relu", "tanh", "silu", "elu"]
-ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
+ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
 
 
 class MLP(nn.Module):
@@ -74,30 +75,16 @@ class ConvNet(nn.Module):
 
     @nn.nowrap
     def _convolve(self, image: jax.Array) -> jax.Array:
-        x = image.reshape(*image.shape[:3], -1)
+        # With the batch last, inner loops are long however few the channels are.
+        x = materialize(image.reshape(*image.shape[:3], -1).transpose(3, 1, 2, 0))
         layers: Any = (self.channels, self.kernel, self.stride)
         for channels, kernel, stride in zip(*layers, strict=True):
             if kernel > min(x.shape[1:3]):
                 raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
-            x = _activate(self, Conv(channels, bfloat16=self.bfloat16)(patches(x, kernel, stride)))
-        return x
-
-
-class Conv(Dense):
-    """A dense layer over `patches`. Its name tells it from the others, as noisy layers must."""
-
-
-def patches(images: jax.Array, kernel: int, stride: int) -> jax.Array:
-    """Each window of `images` as a vector, which makes a convolution a matrix product.
-
-    For small images that is several times faster than `lax.conv`, above all under `vmap`.
-    """
-    batch, height, width, channels = images.shape
-    rows = images.reshape(batch, height, width * channels)  # a window's row is contiguous here
-    lefts = range(0, width - kernel + 1, stride)
-    strips = jnp.stack([rows[..., j * channels : (j + kernel) * channels] for j in lefts], 2)
-    last_top = height - kernel
-    return jnp.concatenate([strips[:, i : i + last_top + 1 : stride] for i in range(kernel)], -1)
+            windows = patches(x, kernel, stride)
+            x = Conv(channels, bfloat16=self.bfloat16)(windows.reshape(len(windows), -1))
+            x = _activate(self, x, axis=0).reshape(channels, *windows.shape[1:])
+        return materialize(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
 
 
 def flatten(batch: PyTree) -> jax.Array:
@@ -116,8 +103,10 @@ def default_network(spec: Spec) -> nn.Module:
     return ConvNet(channels=(16, 32), kernel=(8, 4), stride=(4, 2), hidden=(256,))
 
 
-def _activate(network: MLP | ConvNet, x: jax.Array) -> jax.Array:
-    return ACTIVATIONS[network.activation](nn.LayerNorm()(x) if network.layer_norm else x)
+def _activate(network: MLP | ConvNet, x: jax.Array, axis: int = -1) -> jax.Array:
+    if network.layer_norm:
+        x = nn.LayerNorm(reduction_axes=axis, feature_axes=axis)(x)
+    return ACTIVATIONS[network.activation](x)
 
 
 def _check_layers(network: MLP | ConvNet, *names: str) -> None:

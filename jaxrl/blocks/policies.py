@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.blocks.configs import Config
-from jaxrl.blocks.dense import Dense
 from jaxrl.blocks.distributions import Categorical, Distribution, Gaussian
 from jaxrl.blocks.exploration import value_of
+from jaxrl.blocks.layers import Dense
 from jaxrl.blocks.networks import flatten
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import Discrete, PyTree, Space, Spec

@@ -13,6 +13,8 @@ import numpy as np
 from flax import struct
 
 from jaxrl.blocks import returns, sum_tree
+from jaxrl.blocks.arguments import explains_misuse
+from jaxrl.blocks.in_place import put
 from jaxrl.blocks.settings import checked_number, is_traced
 from jaxrl.blocks.spaces import PyTree, Space, Spec, same_structure
 from jaxrl.blocks.transition import Transition, blank, check_batch
@@ -57,6 +59,7 @@ def init(
     return Ring(data, jnp.int32(0), jnp.int32(0), *priorities, spec, rows, num_envs)
 
 
+@explains_misuse
 def add(ring: Ring, step: Transition) -> Ring:
     """Store one step of every environment, `[num_envs, ...]`, over the oldest row."""
     if check_batch(step, ring.spec, "num_envs") != (ring.num_envs,):
@@ -69,12 +72,16 @@ def add(ring: Ring, step: Transition) -> Ring:
     if not same_structure(step.extras, ring.data.extras):
         raise InputError("extras must match the example that was given to replay.init.")
 
+    start = ring.cursor * ring.num_envs
+    index = start + jnp.arange(ring.num_envs)
+
     def write(stored: jax.Array, new: jax.Array) -> jax.Array:
-        start = ring.cursor * ring.num_envs
-        return jax.lax.dynamic_update_slice_in_dim(stored, new.astype(stored.dtype), start, 0)
+        new = jnp.asarray(new, stored.dtype)
+        if ring.num_envs == 1:
+            return put(stored, index, new)
+        return jax.lax.dynamic_update_slice_in_dim(stored, new, start, 0)
 
     if ring.priorities is not None:
-        index = ring.cursor * ring.num_envs + jnp.arange(ring.num_envs)
         ring = ring.replace(priorities=sum_tree.assign(ring.priorities, index, ring.max_priority))
     return ring.replace(
         data=jax.tree.map(write, ring.data, _packed(step, ring.spec)),
@@ -83,12 +90,14 @@ def add(ring: Ring, step: Transition) -> Ring:
     )
 
 
+@explains_misuse
 def extend(ring: Ring, steps: Transition) -> Ring:
     """Store consecutive steps, `[time, num_envs, ...]`."""
     check_batch(steps, ring.spec, "time", "num_envs")
     return jax.lax.scan(lambda ring, step: (add(ring, step), None), ring, steps)[0]
 
 
+@explains_misuse
 def sample(
     key: jax.Array, ring: Ring, batch_size: int, n_step: int = 1, gamma: Any = None
 ) -> Transition:
@@ -97,6 +106,7 @@ def sample(
     return take(ring, jax.random.randint(key, (batch_size,), 0, ring.size), n_step, gamma)
 
 
+@explains_misuse
 def sample_by_priority(
     key: jax.Array, ring: Ring, batch_size: int, beta: Any, n_step: int = 1, gamma: Any = None
 ) -> tuple[Transition, jax.Array]:
@@ -107,14 +117,13 @@ def sample_by_priority(
         its positions, for `set_priorities`.
     """
     _refuse_empty(ring)
-    tree = _tree(ring)
-    index = sum_tree.find(
-        tree, (jnp.arange(batch_size) + jax.random.uniform(key, (batch_size,))) / batch_size
-    )
-    weight = (tree[-1][index].min() / tree[-1][index]) ** beta
+    fractions = (jnp.arange(batch_size) + jax.random.uniform(key, (batch_size,))) / batch_size
+    index, priority = sum_tree.find(_tree(ring), fractions)
+    weight = (priority.min() / priority) ** beta
     return take(ring, index, n_step, gamma).replace(weight=weight), index
 
 
+@explains_misuse
 def set_priorities(
     ring: Ring, index: jax.Array, error: jax.Array, alpha: Any, where: Any = True
 ) -> Ring:
@@ -127,6 +136,7 @@ def set_priorities(
     return ring.replace(priorities=sum_tree.assign(tree, index, new), max_priority=highest)
 
 
+@explains_misuse
 def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Transition:
     """The transitions at flat positions `index`, each spanning up to `n_step` steps.
 

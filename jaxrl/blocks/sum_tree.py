@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.blocks.exploration import value_of
+from jaxrl.blocks.in_place import put
+
 FAN_OUT = 16
 
 Tree = tuple[jax.Array, ...]
@@ -22,14 +25,17 @@ def init(size: int) -> Tree:
 
 def assign(tree: Tree, index: jax.Array, weights: jax.Array) -> Tree:
     """Set some weights. Sums are formed anew from their children, so rounding cannot build up."""
-    level = tree[-1].at[index].set(weights, mode="promise_in_bounds")
+    level = put(tree[-1], index, weights)
     if len(tree) == 1:
         return (level,)
     return (*assign(tree[:-1], index // FAN_OUT, _children(level, index // FAN_OUT).sum(1)), level)
 
 
-def find(tree: Tree, fractions: jax.Array) -> jax.Array:
-    """The weights that lie at these fractions of the way through the total."""
+def find(tree: Tree, fractions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The positions at these fractions of the way through the total, and their weights.
+
+    Looking the weights up afterwards would make XLA copy the tree before the next `assign`.
+    """
     node, left = jnp.zeros(len(fractions), jnp.int32), fractions * tree[0].sum()
     earlier = np.triu(np.ones((FAN_OUT, FAN_OUT), np.float32), 1)
     for level in tree:
@@ -37,9 +43,9 @@ def find(tree: Tree, fractions: jax.Array) -> jax.Array:
         before = jnp.dot(children, earlier, precision="highest")
         # Asking for a positive weight keeps rounding from ever choosing an empty slot.
         child = jnp.where((before <= left[:, None]) & (children > 0), np.arange(FAN_OUT), 0).max(1)
-        left -= jnp.where(np.arange(FAN_OUT) == child[:, None], before, 0).sum(1)
+        left -= value_of(before, child)
         node = node * FAN_OUT + child
-    return node
+    return node, value_of(children, child)
 
 
 def _children(level: jax.Array, node: jax.Array) -> jax.Array:

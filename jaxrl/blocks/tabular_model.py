@@ -64,14 +64,17 @@ def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model
 def sample(key: jax.Array, model: Model, count: int, offered: Any = None) -> Imagined:
     """Transitions from random seen states, by actions tried there or else by any `offered`."""
     state_noise, action_noise, slot_noise = jax.random.uniform(key, (3, count))
-    state = model.seen[jnp.int32(state_noise * model.num_seen)]
-    action = _pick(
-        action_noise,
-        model.last_tried[state] > 0 if offered is None else jnp.asarray(offered)[state],
-    )
-    slot = (state, action, _pick(slot_noise, model.visits[state, action]))
-    outcome = model.outcome[slot]
-    return Imagined(state, action, model.reward[slot], outcome >> 1, (outcome & 1) == 1)
+    state = _at(model.seen, state_noise * model.num_seen)
+    tried = _at(model.last_tried, state) > 0 if offered is None else _at(offered, state)
+    action = _pick(action_noise, tried)
+    slot = (state, action, _pick(slot_noise, _at(model.visits, state, action)))
+    outcome = _at(model.outcome, *slot)
+    return Imagined(state, action, _at(model.reward, *slot), outcome >> 1, (outcome & 1) == 1)
+
+
+def _at(table: Any, *index: jax.Array) -> jax.Array:
+    """`table[index]`, without the checks for negative and excessive indices."""
+    return jnp.asarray(table).at[tuple(map(jnp.uint32, index))].get(mode="promise_in_bounds")
 
 
 def _pick(noise: jax.Array, counts: jax.Array) -> jax.Array:

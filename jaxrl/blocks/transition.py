@@ -98,11 +98,18 @@ def check_episodes(batch: Transition, spec: Spec) -> Transition:
             "A batch of episodes needs a mask of their real steps, and takes no weight or steps."
         )
     mask = jnp.asarray(batch.mask, bool)
+    return masked(batch.replace(mask=mask), mask)
+
+
+def masked(steps: Transition, mask: jax.Array) -> Transition:
+    """`steps` with zeros wherever `mask`, over their leading axes, is false."""
 
     def cleared(x: jax.Array) -> jax.Array:
-        return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, jnp.zeros_like(x))
+        return jnp.where(
+            mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, jnp.zeros_like(x)
+        )
 
-    return jax.tree.map(cleared, batch.replace(mask=mask))
+    return jax.tree.map(cleared, steps)
 
 
 def next_actions(batch: Transition) -> jax.Array:

@@ -1,6 +1,7 @@
 """Parses the command line. JAX is imported only once a command needs it, so help is instant."""
 
 import argparse
+import gc
 import sys
 import warnings
 from collections.abc import Sequence
@@ -27,7 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed, rest = parser.parse_known_args(arguments)
         if rest and parsed.command != "train":
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        from jaxrl.cli import commands
+        gc.disable()  # these imports make no garbage, but so many objects that each search is slow
+        try:
+            from jaxrl.cli import commands
+        finally:
+            gc.freeze()
+            gc.enable()
 
         with warnings.catch_warnings():  # which puts `showwarning` back afterwards
             warnings.showwarning = lambda message, *_: print(f"jaxrl: {message}", file=sys.stderr)

@@ -1,36 +1,20 @@
 """Any gymnax environment as the loops see it: true shapes, stable dtypes, whole transitions."""
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from gymnax.environments import bsuite, environment, minatar, misc
 
 from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, clip_actions, zeros
+from jaxrl.blocks.spaces import Box, PyTree, Spec, clip_actions
 from jaxrl.blocks.transition import Transition
-from jaxrl.envs.finite import known_states
 from jaxrl.envs.five_values import FiveValueAdapter
-from jaxrl.envs.make import NO_LIMIT, make_env
-from jaxrl.envs.wrappers import TRANSPARENT, ActionRepeat, FrameStack, layers, own_reward
+from jaxrl.envs.make import NO_LIMIT
+from jaxrl.envs.wrappers import ActionRepeat, layers, own_reward
 from jaxrl.errors import InputError
-
-Env = str | tuple[Any, Any]
-
-# These emit only 0 and 1, as floats. Declared bounds cannot be trusted to tell.
-_BINARY = (
-    bsuite.Catch,
-    bsuite.DeepSea,
-    minatar.MinAsterix,
-    minatar.MinBreakout,
-    minatar.MinFreeway,
-    minatar.MinSeaquest,
-    minatar.MinSpaceInvaders,
-    misc.Snake,
-)
 
 
 class Envs(NamedTuple):
@@ -94,7 +78,7 @@ class Task(struct.PyTreeNode):
 
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
-        obs, state = jax.vmap(self.env.reset, (0, None))(self._keys(key, count), self.params)
+        obs, state = self._in_each(self.env.reset, key, count)
         if hasattr(type(self.env), "fast_forward"):
             state = jax.vmap(self.env.fast_forward, (0, None))(state, clock)
         return Envs(self._typed(obs), strong(state), jnp.zeros(count), jnp.zeros(count, jnp.int32))
@@ -103,8 +87,8 @@ class Task(struct.PyTreeNode):
         """Step every environment, and reset those whose episodes end."""
         space = self.spec.action
         applied = clip_actions(space, action)
-        obs, state, reward, terminated, truncated, info = jax.vmap(self.env.step, (0, 0, 0, None))(
-            self._keys(key, len(action)), envs.state, applied.astype(space.dtype), self.params
+        obs, state, reward, terminated, truncated, info = self._in_each(
+            self.env.step, key, len(action), envs.state, applied.astype(space.dtype)
         )
 
         if self.bounds_unsure:
@@ -131,10 +115,10 @@ class Task(struct.PyTreeNode):
         now, (low, high) = self.env.action_space(self.params), cast(Box, self.spec.action).bounds
         return jnp.any((jnp.float32(now.low) != low) | (jnp.float32(now.high) != high))
 
-    def _keys(self, key: jax.Array, count: int) -> jax.Array:
-        if self.shares_luck:
-            return jnp.broadcast_to(key, (count, *key.shape))
-        return jax.random.split(key, count)
+    def _in_each(self, method: Callable[..., Any], key: jax.Array, count: int, *each: Any) -> Any:
+        keys, axis = (key, None) if self.shares_luck else (jax.random.split(key, count), 0)
+        mapped = jax.vmap(lambda key, x: method(key, *x, self.params), (axis, 0), axis_size=count)
+        return mapped(keys, each)
 
     def _typed(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)
@@ -143,153 +127,3 @@ class Task(struct.PyTreeNode):
 def strong(tree: PyTree) -> PyTree:
     """`tree` without weak types, which would change after a step and compile a loop twice."""
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
-
-
-def make_task(env: Env) -> Task:
-    """The task for an environment's name or an `(env, params)` pair."""
-    if jax.config.read("jax_enable_x64"):
-        raise InputError("gymnax's environments break in 64-bit mode. Turn jax_enable_x64 off.")
-    raw, params = _checked_pair(make_env(env) if isinstance(env, str) else env)
-    known = _without_tracers(raw, params)
-    try:
-        with jax.ensure_compile_time_eval():
-            declared_obs, action = raw.observation_space(known), raw.action_space(known)
-        action = _action_space(action)
-        shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
-        obs = _observed(raw, action, structure, tuple(shapes))
-    except AttributeError as error:
-        if error.obj is not None and type(error.obj) is not type(known):
-            raise
-        raise InputError(f"params are not this environment's: {error}. See make_env.") from error
-    obs = _observation_space(declared_obs, obs, _is_binary(raw))
-    task = Task(known, raw, Spec(obs, action, known_states(raw, known)))
-    _refuse_inherited_limit(task)
-    _refuse_unwrapped_final_observation(task)
-    return task if known is params else task.replace(params=params).watching_bounds()
-
-
-def _checked_pair(pair: Any) -> tuple[Any, Any]:
-    is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")
-    if not is_pair or any(isinstance(x, type) for x in pair):
-        raise InputError(f"env must be a name or a gymnax (env, params) pair, not {pair!r}.")
-    env, params = pair
-    if not callable(getattr(env, "action_space", None)):
-        raise InputError(
-            "env must follow gymnax's interface. Drive a Gymnasium environment from a loop of "
-            "your own, with an algorithm's act and update."
-        )
-    return env, getattr(env, "default_params", None) if params is None else params
-
-
-def _without_tracers(env: Any, params: Any) -> Any:
-    """Spaces need values, so defaults stand in for parameters that are traced."""
-    if not any(map(is_traced, jax.tree.leaves(params))):
-        return params
-    defaults = env.default_params if type(env.default_params) is type(params) else type(params)()
-    return jax.tree.map(lambda x, default: default if is_traced(x) else x, params, defaults)
-
-
-def env_spec(env: Env) -> Spec:
-    """The `Spec` of an environment, with the shapes and dtypes that it really emits."""
-    return make_task(env).spec
-
-
-@functools.lru_cache(maxsize=256)
-def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) -> PyTree:
-    """The shapes and dtypes that `env` emits, after checking the form of its `step`."""
-
-    def first_step(params: Any) -> Any:
-        key = jax.random.key(0)
-        return env.step(key, env.reset(key, params)[1], zeros(action), params)
-
-    step = jax.eval_shape(first_step, jax.tree.unflatten(structure, shapes))
-    if len(step) == 5:
-        raise InputError(
-            "This environment's step returns five values, so its done may be a termination or a "
-            "time limit. Say which, by wrapping it as "
-            "jaxrl.FiveValueAdapter(env, time_limit=..., resets_on_done=...)."
-        )
-    if len(step) != 6 or "final_observation" not in step[-1]:
-        raise InputError(
-            "step must return (obs, state, reward, terminated, truncated, info), with "
-            "info['final_observation'], as in gymnax 1.1."
-        )
-    return step[0]
-
-
-def _action_space(declared: Any) -> Space:
-    if hasattr(declared, "n"):  # by their attributes, since other suites have their own classes
-        return Discrete(int(declared.n))
-    if hasattr(declared, "low"):
-        return Box(declared.low, declared.high, declared.shape)
-    raise InputError(f"The action space must be gymnax's Discrete or Box, not {declared!r}.")
-
-
-def _observation_space(declared: Any, obs: PyTree, binary: bool) -> PyTree:
-    """Shapes and dtypes come from `obs`. Declarations only supply bounds and counts."""
-    if isinstance(obs, jax.ShapeDtypeStruct):
-        if binary or obs.dtype == bool:
-            return Box(0, 1, obs.shape, bool)
-        if hasattr(declared, "n") and obs.shape == ():
-            return Discrete(int(declared.n))
-        if hasattr(declared, "low") and tuple(declared.shape) == obs.shape:
-            return Box(declared.low, declared.high, obs.shape, obs.dtype)
-        return Box(-np.inf, np.inf, obs.shape, obs.dtype)
-
-    def child(path: Any, part: PyTree) -> PyTree:
-        parts = getattr(declared, "spaces", {})
-        parts = parts if isinstance(parts, dict) else dict(enumerate(parts))
-        by_name = {str(name): space for name, space in parts.items()}
-        return _observation_space(
-            by_name.get(jax.tree_util.keystr(path, simple=True)), part, binary
-        )
-
-    return jax.tree.map_with_path(child, obs, is_leaf=lambda part: part is not obs)
-
-
-def _is_binary(env: Any) -> bool:
-    # Exact types, since a subclass may emit anything.
-    *wrappers, core = layers(env)
-    return type(core) in _BINARY and all(type(x) in (*TRANSPARENT, FrameStack) for x in wrappers)
-
-
-def _refuse_inherited_limit(task: Task) -> None:
-    """gymnax's base parameters cut every episode after one step, unless a subclass says not to."""
-    field = getattr(task.params, "__dataclass_fields__", {}).get("max_steps_in_episode")
-    inherited = environment.EnvParams.__dataclass_fields__["max_steps_in_episode"]
-    if field is not inherited or task.time_limit != 1:
-        return
-    if not _first_step(task)[1].terminated[0]:
-        raise InputError(
-            f"{task.name} inherits max_steps_in_episode = 1, which cuts every episode after "
-            "one step. Declare max_steps_in_episode in its EnvParams."
-        )
-
-
-def _refuse_unwrapped_final_observation(task: Task) -> None:
-    """A wrapper that changes `obs` alone would have every transition end in another's units."""
-    owners = {
-        getattr(getattr(type(x), "step", None), "__module__", __name__) for x in layers(task.env)
-    }
-    if all(owner.startswith(("gymnax.", "jaxrl.")) for owner in owners):
-        return
-    envs, step = _first_step(task)
-    pairs = zip(jax.tree.leaves(envs.obs), jax.tree.leaves(step.next_obs), strict=True)
-    if not (step.terminated | step.truncated)[0] and not all(
-        np.allclose(*pair, equal_nan=True) for pair in pairs
-    ):
-        raise InputError(
-            "Within an episode, step's info['final_observation'] must equal its obs, because "
-            "transitions end in it. Have your wrapper change both."
-        )
-
-
-def _first_step(task: Task) -> tuple[Envs, Transition]:
-    with jax.core.eval_context():  # real values, even inside a caller's `jit`
-        return jax.device_get(_step_once(task, jax.random.key(0)))
-
-
-@jax.jit
-def _step_once(task: Task, key: jax.Array) -> tuple[Envs, Transition]:
-    envs, step, _ = task.step(key, task.reset(key, 1), zeros(task.spec.action, 1))
-    return envs._replace(state=None), step

@@ -10,7 +10,7 @@ import jax
 
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.settings import checked_number
-from jaxrl.envs.task import Env
+from jaxrl.envs.adapt import Env
 from jaxrl.errors import InputError
 from jaxrl.experiment import folder, placement, processes, tables
 from jaxrl.experiment.execute import Execution, Outcome, stored

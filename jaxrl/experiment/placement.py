@@ -12,7 +12,7 @@ import psutil
 from jaxrl.errors import InputError
 from jaxrl.experiment import programs
 from jaxrl.experiment.plan import Member, Plan, Shape
-from jaxrl.experiment.programs import Programs
+from jaxrl.experiment.programs import Programs, nbytes
 from jaxrl.loops.carry import Setup
 
 GIB = 2**30
@@ -40,11 +40,6 @@ def on_cpu() -> bool:
 def workers() -> int:
     """How many batches advance at once: one for each core or accelerator."""
     return joblib.cpu_count() if on_cpu() else jax.local_device_count()
-
-
-def nbytes(tree: Any) -> int:
-    """The size of a pytree of arrays, or of their shapes."""
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def check_fit(plan: Plan) -> None:

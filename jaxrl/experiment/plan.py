@@ -14,8 +14,8 @@ from jaxrl import presets
 from jaxrl.blocks import notation
 from jaxrl.blocks.configs import Config
 from jaxrl.blocks.settings import MAX_COUNT, Settings, checked_number, field_types, setting
+from jaxrl.envs.adapt import Env, make_task
 from jaxrl.envs.make import change_params, make_env
-from jaxrl.envs.task import Env, make_task
 from jaxrl.errors import InputError
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.run import LOG_POINTS, checked_steps, make_setup

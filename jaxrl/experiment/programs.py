@@ -1,6 +1,7 @@
 """The compiled programs that train a batch of runs on one device."""
 
 import functools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -10,23 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.blocks.settings import checked_number
+from jaxrl.experiment import kernels
+from jaxrl.experiment.compiling import jit
 from jaxrl.experiment.plan import Shape, signature
 from jaxrl.loops import run
 from jaxrl.loops.carry import EVALUATION, Carry, Setup, stream
 from jaxrl.loops.evaluation import evaluate
 from jaxrl.loops.log import Log
 
-# Each was measured to help on its back end. None changes what is computed.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
-        # Cores go to whole runs. Splitting one run's small operations between them costs time.
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # updates weights in place
-    },
-}
+# With a layer this large, handing operations to a spare core gains more than it costs.
+LARGE_LAYER = 2**16
+OVERLAPPING = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"}
+COPIED_BYTES = 2**26
 
 
 def seed_key(seed: Any) -> jax.Array:
@@ -53,6 +49,11 @@ class Programs(NamedTuple):
             - size.alias_size_in_bytes
             for size in sizes
         )
+
+
+def nbytes(tree: Any) -> int:
+    """The size of a pytree of arrays, or of their shapes."""
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def layout(setup: Setup, shape: Shape) -> tuple[Carry, Log]:
@@ -94,6 +95,11 @@ def _layout(setup_signature: Any, shape: Shape) -> tuple[Carry, Log]:
 def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Programs:
     setup, (carry, log) = _abstract(setup_signature), _layout(setup_signature, shape)
     sharding = jax.sharding.SingleDeviceSharding(device)
+    on_cpu = device.platform == "cpu"
+    is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
+    options = {"compiler_options": OVERLAPPING if on_cpu and is_large else {}}
+    # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
+    is_copied = on_cpu and not kernels.KEEPS_DONATION and width * nbytes(carry) <= COPIED_BYTES
 
     def placed(tree: Any, *axes: int) -> Any:
         return jax.tree.map(
@@ -101,12 +107,9 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         )
 
     def submit(function: Any, each: tuple[Any, ...], *shared: Any, donate: Any = ()) -> Any:
-        mapped = jax.jit(
-            _over_runs(function, len(each), width > 1 or device.platform != "cpu"),
-            donate_argnums=donate,
-        )
-        lowered = mapped.lower(*placed(each, width), *placed(shared))
-        return pool.submit(lowered.compile, COMPILER_OPTIONS.get(device.platform))
+        runs = _over_runs(function, len(each), batched=width > 1 or not on_cpu)
+        mapped = jit(runs, donate_argnums=() if is_copied else donate, **options)
+        return pool.submit(mapped.lower(*placed(each, width), *placed(shared)).compile)
 
     with ThreadPoolExecutor() as pool:  # compiling releases the GIL, so the three overlap
         advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))

@@ -119,6 +119,8 @@ def summary(result: "Result", source: str, backend: str) -> str:
     if "eval_capped" in runs and (capped := int(runs["eval_capped"].sum())):
         cap = experiment["eval_max_steps"]
         lines.append(f"{capped:,} evaluation episodes were cut short by eval_max_steps ({cap:,})")
+    if idle := _changed_nothing(result):
+        lines.append(f"sweeping {', '.join(idle)} changed no logged number. Is its option off?")
     decay = experiment["config"].get("decay_steps")
     if isinstance(decay, int) and decay < experiment["steps"] and "decay_steps" not in result.swept:
         lines.append(f"learning stopped at step {decay:,}, where decay_steps took its rate to 0")
@@ -127,6 +129,20 @@ def summary(result: "Result", source: str, backend: str) -> str:
         f"{result.steps_per_second:,.0f} steps per second on {backend}"
     )
     return "\n".join(lines)
+
+
+def _changed_nothing(result: "Result") -> list[str]:
+    """The swept names for which runs that differ only in that name have the very same curves."""
+    rows = pd.util.hash_pandas_object(result.curves.drop(columns="run"), index=False)
+    runs = result.runs[["seed", *result.swept]].astype(str)
+    curves = rows.groupby(result.curves["run"]).sum().reindex(result.runs["run"]).to_numpy()
+
+    def is_idle(name: str) -> bool:
+        others = runs.drop(columns=name)
+        kinds = len(others.drop_duplicates())
+        return kinds < len(runs) and kinds == len(others.assign(**{name: curves}).drop_duplicates())
+
+    return [name for name in result.swept if is_idle(name)]
 
 
 def format_table(table: pd.DataFrame) -> str:

@@ -153,3 +153,18 @@ def anywhere(flags: jax.Array) -> jax.Array:
 
 
 anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
+
+
+@jax.custom_batching.custom_vmap
+def shared(value: PyTree) -> PyTree:
+    """`value`, which every run of a `vmap` is known to have alike.
+
+    Indexing by one value for all runs is a slice, where one for each would be a scatter.
+    """
+    return value
+
+
+@shared.def_vmap
+def _first_run(size: int, batched: Any, value: PyTree) -> tuple[PyTree, PyTree]:
+    first = jax.tree.map(lambda x, is_batched: x[0] if is_batched else x, value, batched[0])
+    return shared(first), jax.tree.map(lambda _: False, first)

@@ -4,22 +4,24 @@ An environment that finishes takes the next episode from a queue, so few stand i
 that starts is played to its end, so the batch does not favour short ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxrl.blocks.transition import Transition
+from jaxrl.blocks.transition import Transition, masked
 from jaxrl.envs.task import Envs, Episodes
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, anywhere, learn
 
 
 class _Play(NamedTuple):
+    passes: jax.Array  # the same in every run of a `vmap`, unlike `busy_passes`
+    busy_passes: jax.Array
     envs: Envs
     episode: jax.Array  # of each environment; past the batch's last one when it is idle
     batch: Transition
     returns: jax.Array
-    passes: jax.Array
 
 
 def pace(setup: Setup) -> Pace:
@@ -31,10 +33,10 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     """Play a `[time, episode]` batch with a mask, and learn from it."""
     algorithm, task, config, horizon = setup.algorithm, setup.task, setup.config, setup.horizon
     count, lanes = config.batch_episodes, min(config.num_envs, config.batch_episodes)
-    task = task.replace(shares_luck=getattr(config, "shared_luck", False))
+    task = task.replace(shares_luck=config.shares_luck)
     reset_key, play_key, update_key = jax.random.split(key, 3)
 
-    def step(key: jax.Array, envs: Envs, episode: jax.Array) -> tuple[Envs, Transition, Episodes]:
+    def step(key: jax.Array, envs: Envs, episode: Any) -> tuple[Envs, Transition, Episodes]:
         act_key, env_key = jax.random.split(key)
         if algorithm.act_in_episode is None:
             action, extras = algorithm.act(act_key, carry.state, envs.obs, config, step=carry.step)
@@ -49,28 +51,45 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         transition = transition.replace(reward=reward, extras=extras, mask=jnp.ones(lanes, bool))
         return envs, transition, so_far._replace(ended=so_far.ended | overruns)
 
-    def play_step(play: _Play) -> _Play:
-        time, busy = play.envs.episode_length, play.episode < count
-        envs, transition, so_far = step(
-            jax.random.fold_in(play_key, play.passes), play.envs, play.episode
-        )
+    def from_the_queue(play: _Play, key: jax.Array) -> _Play:
+        time, episode = play.envs.episode_length, play.episode
+        envs, transition, so_far = step(key, play.envs, episode)
         batch = jax.tree.map(
-            lambda all_, x: all_.at[time, play.episode].set(x, mode="drop"), play.batch, transition
+            lambda all_, x: all_.at[time, episode].set(x, mode="drop"), play.batch, transition
         )
-        returns = play.returns.at[play.episode].set(so_far.returns, mode="drop")
-        ended = busy & so_far.ended
-        episode = jnp.where(ended, play.episode.max() + jnp.cumsum(ended), play.episode)
-        return _Play(envs, episode, batch, returns, play.passes + busy.any())
+        returns = play.returns.at[episode].set(so_far.returns, mode="drop")
+        ended = (episode < count) & so_far.ended
+        episode = jnp.where(ended, episode.max() + jnp.cumsum(ended), episode)
+        return play._replace(envs=envs, episode=episode, batch=batch, returns=returns)
+
+    def all_at_once(play: _Play, key: jax.Array) -> _Play:
+        """The same where each episode has its own environment, so that nothing is looked up."""
+        envs, transition, so_far = step(key, play.envs, np.arange(lanes, dtype=np.int32))
+        busy = play.episode < count
+        batch = jax.tree.map(
+            lambda all_, x: jax.lax.dynamic_update_index_in_dim(all_, x, play.passes, 0),
+            play.batch,
+            masked(transition, busy),
+        )
+        returns = jnp.where(busy, so_far.returns, play.returns)
+        episode = jnp.where(so_far.ended, count, play.episode)
+        return play._replace(envs=envs, episode=episode, batch=batch, returns=returns)
+
+    def play_step(play: _Play) -> _Play:
+        advance = from_the_queue if lanes < count else all_at_once
+        return advance(play, jax.random.fold_in(play_key, play.passes))._replace(
+            passes=play.passes + 1, busy_passes=play.busy_passes + (play.episode < count).any()
+        )
 
     envs = task.reset(reset_key, lanes, carry.step // lanes)
     _, one_step, _ = jax.eval_shape(step, key, envs, jnp.arange(lanes))
     empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
-    play = _Play(envs, jnp.arange(lanes), empty, jnp.zeros(count), jnp.int32(0))
+    play = _Play(jnp.int32(0), jnp.int32(0), envs, jnp.arange(lanes), empty, jnp.zeros(count))
     play = jax.lax.while_loop(lambda play: anywhere(play.episode < count), play_step, play)
 
     lengths = play.batch.mask.sum(0)
     state, updates, sums, _ = learn(update_key, carry.state, play.batch, setup)
-    sums["idle_share"] = updates * (1 - lengths.sum() / (play.passes * lanes))
+    sums["idle_share"] = updates * (1 - lengths.sum() / (play.busy_passes * lanes))
     episodes = Episodes(jnp.ones(count, bool), play.returns, lengths)
     return carry.replace(state=state), Report(lengths.sum(), episodes, updates, sums)
 

@@ -12,13 +12,26 @@ from jaxrl import presets
 from jaxrl.algorithms import registry
 from jaxrl.algorithms.registry import Algorithm
 from jaxrl.blocks.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
+from jaxrl.blocks.replay import Ring
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
 from jaxrl.blocks.spaces import same_structure
-from jaxrl.envs.task import Env, Task, make_task, strong
+from jaxrl.envs.adapt import Env, make_task
+from jaxrl.envs.task import Task, strong
 from jaxrl.errors import InputError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
-from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
+from jaxrl.loops.carry import (
+    AGENT,
+    ITERATIONS,
+    RESET,
+    START,
+    Carry,
+    Report,
+    Setup,
+    count,
+    shared,
+    stream,
+)
 from jaxrl.loops.log import Log
 
 LOOPS = {ReplayConfig: replay.LOOP, RolloutConfig: rollout.LOOP, EpisodeConfig: episodes.LOOP}
@@ -178,10 +191,17 @@ def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carr
 
 def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
     """Take a run from step `start` to step `stop`, or less than an iteration past it."""
-    if not setup.pace.varies:  # a count that all runs share keeps `vmap` from masking the carry
-        return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
-    body = _logged_iteration(setup, carry.key)
-    return jax.lax.while_loop(lambda progress: progress[0].step < stop, body, (carry, log))
+    log = log.replace(ends=shared(log.ends))
+    if setup.pace.varies:
+        body = _logged_iteration(setup, carry.key)
+        return jax.lax.while_loop(lambda progress: progress[0].step < stop, body, (carry, log))
+    # The runs of a `vmap` are in step here. Knowing that, it neither masks nor scatters.
+    iteration, step = shared((carry.iteration, carry.step))
+    carry = carry.replace(iteration=iteration, step=step)
+    if isinstance(ring := carry.memory, Ring):
+        cursor, filled = shared((ring.cursor, ring.filled))
+        carry = carry.replace(memory=ring.replace(cursor=cursor, filled=filled))
+    return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
 
 
 def _logged_iteration(setup: Setup, run_key: jax.Array) -> Any:

@@ -19,7 +19,8 @@ from jaxrl.blocks.configs import Config
 from jaxrl.blocks.features import is_finite
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
 from jaxrl.blocks.spaces import Box
-from jaxrl.envs.task import Env, Task, make_task
+from jaxrl.envs.adapt import Env, make_task
+from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 
 DEFAULT_STEPS = 100_000

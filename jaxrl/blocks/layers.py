@@ -1,4 +1,4 @@
-"""A dense layer whose gradient suits XLA's CPU back end."""
+"""Layers that compute what flax's do, in forms that XLA runs faster."""
 
 from typing import Any
 
@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier as materialize
 
-NARROW = (
-    4  # a product over so few terms is cheaper fused into its neighbours than as a library call
-)
+NARROW = 4  # a product of so few terms is cheaper fused with its neighbours than as a library call
 CACHED = 2**14  # transposing more elements than this costs more than the slower kernel does
 
 
@@ -25,11 +23,47 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        kernel, bias = self._weights(x.shape[-1])
         product = _cpu_product if jax.default_backend() == "cpu" else _product
         product = _rounded_product if self.bfloat16 else product
         return (product(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], -1)
+
+    @nn.nowrap
+    def _weights(self, inputs: int) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", self.kernel_init, (inputs, self.features))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.features,))
+
+
+class Conv(Dense):
+    """A dense layer over columns of `patches`. Noisy layers tell it from the others by its name."""
+
+    @nn.compact
+    def __call__(self, columns: jax.Array) -> jax.Array:
+        kernel, bias = self._weights(len(columns))
+        product = _rounded_product if self.bfloat16 else jnp.dot
+        return product(kernel.T, columns) + bias[:, None]
+
+
+def patches(images: jax.Array, kernel: int, stride: int) -> jax.Array:
+    """`[channels, height, width, batch]`, with each window of `kernel` squared as the channels.
+
+    That makes a convolution a matrix product, which for small images is several times faster than
+    `lax.conv`, above all under `vmap`.
+    """
+    for axis in (2, 1):
+        span = images.shape[axis] - kernel + 1
+        shifted = [jax.lax.slice_in_dim(images, i, i + span, stride, axis) for i in range(kernel)]
+        images = jnp.concatenate(shifted)
+    return materialize(images)
+
+
+@jax.custom_jvp
+def relu(x: jax.Array) -> jax.Array:
+    """`max(x, 0)`. Its gradient reads the result, so `x` is never stored."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvps(lambda dx, result, x: jnp.where(result > 0, dx, 0))
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> Any:
@@ -42,7 +76,11 @@ def _rounded_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return jnp.dot(jnp.bfloat16(x), jnp.bfloat16(kernel), preferred_element_type=jnp.float32)
 
 
-_cpu_product = jax.custom_jvp(_product)
+@jax.custom_jvp
+def _cpu_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if kernel.shape[1] <= NARROW < len(kernel):  # products with a vector need no library call
+        return jnp.stack([x @ column for column in kernel.T], 1)
+    return _product(x, kernel)
 
 
 @_cpu_product.defjvp
@@ -69,4 +107,4 @@ def _cpu_product_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
     else:
         through_kernel = x @ dkernel
 
-    return _product(x, kernel), through_x + through_kernel
+    return _cpu_product(x, kernel), through_x + through_kernel

@@ -1,0 +1,17 @@
+"""Writes to large arrays that XLA makes without copying them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def put(stored: jax.Array, index: jax.Array, rows: Any) -> jax.Array:
+    """`stored` with `rows` at `index`, which must be in range.
+
+    XLA folds a write of one row into the reads after it, and then copies the whole array to keep
+    its old contents for them. Writing that row twice prevents it.
+    """
+    if len(index) == 1:
+        index = jnp.repeat(index, 2)
+    return stored.at[index].set(rows, mode="promise_in_bounds")

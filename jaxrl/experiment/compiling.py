@@ -1,0 +1,41 @@
+"""`jax.jit`, with the compiler settings that suit a training loop."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxrl.errors import InputError
+from jaxrl.experiment import kernels
+
+# Each was measured to help on its back end.
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
+        # Cores go to whole runs. Splitting one run's small operations between them costs time.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    },
+}
+
+
+def jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit(function, **options)`, compiled as `train`'s own programs are.
+
+    On CPU that speeds up one run or one update, and compiles sooner. Results differ from those of
+    `jax.jit` by rounding alone. It must be the outermost `jit`, with any `vmap` or `grad` inside.
+    """
+    if not callable(function):
+        raise InputError(f"jit takes a function, such as make_train's run, not {function!r}.")
+
+    @functools.wraps(function, updated=())
+    def marked(*arguments: Any, **named: Any) -> Any:
+        return function(*arguments, **named)
+
+    marked.__name__, backend = kernels.PROGRAM, jax.default_backend()
+    if backend == "cpu":
+        kernels.register()
+    tuned = COMPILER_OPTIONS.get(backend, {}) | (options.pop("compiler_options", None) or {})
+    return jax.jit(marked, compiler_options=tuned, **options)
