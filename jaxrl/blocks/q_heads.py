@@ -88,11 +88,8 @@ class Quantile(_Distribution):
         """Summed over quantiles, and averaged over the target's. With `mse` they are expectiles."""
         error = target[:, None] - output
         level = _leading((np.arange(len(output)) + 0.5) / len(output), output)
-        return (
-            (jnp.where(error < 0, 1 - level, level) * self.config.error_penalty(error))
-            .sum(1)
-            .mean(0)
-        )
+        tilted = jnp.where(error < 0, 1 - level, level) * self.config.error_penalty(error)
+        return tilted.sum(1).mean(0)
 
 
 class C51(_Distribution):
@@ -103,20 +100,16 @@ class C51(_Distribution):
 
     def backup(self, next_output: jax.Array, reward: Any, discount: Any) -> jax.Array:
         """Move each atom, and share its probability between the two fixed ones around it."""
-        low, high, support = (
-            self.config.value_min,
-            self.config.value_max,
-            self._support(next_output),
+        low, high, last = self.config.value_min, self.config.value_max, len(next_output) - 1
+        moved = jnp.clip(reward + discount * self._support(next_output), low, high)
+        chance, position = jnp.broadcast_arrays(
+            jax.nn.softmax(next_output, 0), (moved - low) / (high - low) * last
         )
-        position = (
-            (jnp.clip(reward + discount * support, low, high) - low)
-            / (high - low)
-            * (len(support) - 1)
-        )
-        share = jnp.maximum(
-            1 - jnp.abs(position[:, None] - _leading(np.arange(len(support)), support)), 0
-        )
-        return jnp.log((jax.nn.softmax(next_output, 0)[:, None] * share).sum(0) + 1e-30)
+        below = jnp.clip(jnp.int32(position), 0, last - 1)
+        _, *sample = np.indices(below.shape, sparse=True)
+        shared = jnp.zeros_like(chance).at[below, *sample].add(chance * (below + 1 - position))
+        shared = shared.at[below + 1, *sample].add(chance * (position - below))
+        return jnp.log(jnp.maximum(shared, 0) + 1e-30)
 
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
         """The Kullback-Leibler divergence, which is the cross-entropy less a constant."""
