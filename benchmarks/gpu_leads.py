@@ -34,7 +34,7 @@ def variants(config):
     concurrent = GRAPHS | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
     flat = config.replace(optimizer=lambda rate: optax.flatten(optax.adam(rate)))
     yield "default", {}
-    yield "a static count of iterations", {"unroll": 1}
+    yield "one scan, rather than blocks", {"unroll": 1}
     yield "unrolled by 4", {"unroll": 4}
     yield "loops in CUDA graphs", {"options": GRAPHS}
     yield "concurrent CUDA graphs", {"options": concurrent}

@@ -113,9 +113,10 @@ def update(
             policy=policy, target_policy=target_policy, critics=twin_critics.sync(critics, config)
         )
 
-    return jax.lax.cond(
-        state.updates % config.policy_delay == 0, improve_actor, lambda: state
-    ), metrics
+    due = state.updates % config.policy_delay == 0
+    if jax.default_backend() == "cpu":
+        return jax.lax.cond(due, improve_actor, lambda: state), metrics
+    return optax.tree.where(due, improve_actor(), state), metrics  # `cond` would wait for the host
 
 
 def _network(spec: Spec, config: Config) -> Head:

@@ -132,39 +132,3 @@ def count(carry: Carry, report: Report) -> Carry:
         episodes=carry.episodes + report.episodes.ended.sum(),
         updates=carry.updates + report.updates,
     )
-
-
-def repeat(body: Callable[[Any, jax.Array], Any], carry: Any, key: jax.Array, times: int) -> Any:
-    """`lax.scan` over fresh keys. A single pass stays inline, where it can fuse with the rest."""
-    if times > 1:
-        return jax.lax.scan(body, carry, jax.random.split(key, times))
-    carry, output = body(carry, key)
-    return carry, jax.tree.map(lambda x: x[None], output)
-
-
-@jax.custom_batching.custom_vmap
-def anywhere(flags: jax.Array) -> jax.Array:
-    """`flags.any()`, over the other runs of a `vmap` too.
-
-    It suits a `while_loop` whose surplus passes change nothing. Given a condition that differs
-    between runs, `vmap` would instead copy the loop's whole state on every pass.
-    """
-    return flags.any()
-
-
-anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
-
-
-@jax.custom_batching.custom_vmap
-def shared(value: PyTree) -> PyTree:
-    """`value`, which every run of a `vmap` is known to have alike.
-
-    Indexing by one value for all runs is a slice, where one for each would be a scatter.
-    """
-    return value
-
-
-@shared.def_vmap
-def _first_run(size: int, batched: Any, value: PyTree) -> tuple[PyTree, PyTree]:
-    first = jax.tree.map(lambda x, is_batched: x[0] if is_batched else x, value, batched[0])
-    return shared(first), jax.tree.map(lambda _: False, first)

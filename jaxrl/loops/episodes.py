@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxrl.blocks.transition import Transition, masked
 from jaxrl.envs.task import Envs, Episodes
-from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, anywhere, learn
+from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, learn
+from jaxrl.loops.control import while_any
 
 
 class _Play(NamedTuple):
@@ -67,7 +68,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         envs, transition, so_far = step(key, play.envs, np.arange(lanes, dtype=np.int32))
         busy = play.episode < count
         batch = jax.tree.map(
-            lambda all_, x: jax.lax.dynamic_update_index_in_dim(all_, x, play.passes, 0),
+            lambda all_, x: all_.at[play.passes].set(x, mode="drop"),
             play.batch,
             masked(transition, busy),
         )
@@ -85,7 +86,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     _, one_step, _ = jax.eval_shape(step, key, envs, jnp.arange(lanes))
     empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
     play = _Play(jnp.int32(0), jnp.int32(0), envs, jnp.arange(lanes), empty, jnp.zeros(count))
-    play = jax.lax.while_loop(lambda play: anywhere(play.episode < count), play_step, play)
+    play = while_any(lambda play: play.episode < count, play_step, play)
 
     lengths = play.batch.mask.sum(0)
     state, updates, sums, _ = learn(update_key, carry.state, play.batch, setup)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.envs.task import Envs
-from jaxrl.loops.carry import Setup, anywhere
+from jaxrl.loops.carry import Setup
+from jaxrl.loops.control import while_any
 
 
 class _Play(NamedTuple):
@@ -49,7 +50,7 @@ def evaluate(
 
     zeros = jnp.zeros(episodes)
     first = _Play(jnp.int32(0), start, jnp.ones(episodes, bool), zeros, zeros)
-    last = jax.lax.while_loop(lambda play: anywhere(counting(play)), play_step, first)
+    last = while_any(counting, play_step, first)
     scores = {
         "eval_return": last.returns.mean(),
         "eval_capped": last.running.sum(dtype=jnp.float32),

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxrl.blocks import replay, schedules
 from jaxrl.blocks.configs import ReplayConfig
 from jaxrl.envs.task import Episodes
-from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn, repeat
+from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
+from jaxrl.loops.control import repeat
 
 
 def pace(setup: Setup) -> Pace:

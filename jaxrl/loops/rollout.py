@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from jaxrl.loops.carry import ACTIONS, Carry, Loop, Pace, Report, Setup, learn, repeat, stream
+from jaxrl.loops.carry import ACTIONS, Carry, Loop, Pace, Report, Setup, learn, stream
+from jaxrl.loops.control import repeat
 
 
 def pace(setup: Setup) -> Pace:

@@ -20,18 +20,8 @@ from jaxrl.envs.task import Task, strong
 from jaxrl.errors import InputError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
-from jaxrl.loops.carry import (
-    AGENT,
-    ITERATIONS,
-    RESET,
-    START,
-    Carry,
-    Report,
-    Setup,
-    count,
-    shared,
-    stream,
-)
+from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
+from jaxrl.loops.control import shared, times
 from jaxrl.loops.log import Log
 
 LOOPS = {ReplayConfig: replay.LOOP, RolloutConfig: rollout.LOOP, EpisodeConfig: episodes.LOOP}
@@ -185,8 +175,7 @@ def begin_log(setup: Setup, carry: Carry, ends: Any) -> tuple[Carry, Log]:
 
 def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carry, Log]:
     """Run and log `iterations`. With a static count this is a `scan`, and differentiable."""
-    body = _logged_iteration(setup, carry.key)
-    return jax.lax.fori_loop(0, iterations, lambda _, progress: body(progress), (carry, log))
+    return times(iterations, _logged_iteration(setup, carry.key), (carry, log))
 
 
 def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
