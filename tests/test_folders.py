@@ -196,7 +196,8 @@ def test_a_folder_of_format_1_opens_whole_and_resumes(tmp_path):
     values = jax.tree.leaves(old.state(3).estimates)[0]
     assert values.min() <= -50  # half of a fall from the cliff
 
-    new = jaxrl.resume(out, 150, progress=False)
+    with pytest.warns(match=r"trained with jaxrl 0\.1\.0"):
+        new = jaxrl.resume(out, 150, progress=False)
     assert new.runs["updates"].tolist() == [150] * 4
     assert_close(new.curves["loss"][new.curves["step"] <= 100].values, old.curves["loss"].values)
     assert new.curves["episodes"].iloc[-1] >= 150 // 20

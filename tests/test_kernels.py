@@ -129,7 +129,7 @@ def test_jit_passes_on_the_options_of_jax():
     def scale(x, times, name):
         return x * len(name) * times
 
-    compiled = jaxrl.jit(scale, static_argnames="name", donate_argnames="x", compiler_options={})
+    compiled = jaxrl.jit(static_argnames="name", donate_argnames="x", compiler_options={})(scale)
     x = jnp.ones(2)
     assert compiled(x, 2, name="abc").tolist() == [6, 6]
     assert x.is_deleted()

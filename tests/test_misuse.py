@@ -126,13 +126,24 @@ MISTAKES = {
     "not a list": lambda: jaxrl.replay.add(
         jaxrl.replay.init(SPEC, 8, 4), BATCH.replace(reward=[1.0] * 4)
     ),
-    r"state must be a dqn.State, not a .*update\(key, state, batch, config\)": lambda: dqn.update(
+    r"not a dqn.State. The order is update\(key, state, batch, config\)": lambda: dqn.update(
         random_state(dqn, SPEC, dqn.Config()), key(), BATCH, dqn.Config()
     ),
     "config must be a dqn.Config, not a presets.Preset": lambda: dqn.act(
         key(), random_state(dqn, SPEC, dqn.Config()), BATCH.obs, jaxrl.preset("dqn", "CartPole-v1")
     ),
-    "ring must be a replay.Ring": lambda: jaxrl.replay.sample(jaxrl.replay.init(SPEC, 8), key(), 4),
+    "not a replay.Ring. The order is sample": lambda: jaxrl.replay.sample(
+        jaxrl.replay.init(SPEC, 8), key(), 4
+    ),
+    r"not the class dqn.Config itself. The order is act\(": lambda: dqn.act(
+        key(), random_state(dqn, SPEC, dqn.Config()), BATCH.obs, dqn.Config
+    ),
+    "key must be a random key": lambda: jaxrl.make_train("CartPole-v1", "dqn")(0),
+    "spec must be a spaces.Spec": lambda: jaxrl.replay.init("CartPole-v1", 4),
+    "callback must be a function": lambda: jaxrl.train("CartPole-v1", "dqn", callback=3),
+    "given by its path": lambda: jaxrl.load(None),
+    "not key<": lambda: jaxrl.seed_key(jaxrl.seed_key(0)),
+    "seed must be between": lambda: jaxrl.seed_key(jnp.int32(-1)),
     "by name": lambda: dqn.Config(0.99),
     "must not be above": lambda: jaxrl.Box(1, -1, (4,)),
     "Gymnasium": lambda: jaxrl.env_spec((gymnasium.make("CartPole-v1"), None)),

@@ -34,3 +34,10 @@ def test_neighbours_land_anywhere_relative_to_each_other():
     taken = (orders[:, :128] < 128).sum(1)
     assert taken.mean() == pytest.approx(32, abs=0.2)
     assert taken.var() == pytest.approx(128 * 0.25 * 0.75 * 384 / 511, rel=0.07)
+
+
+def test_64_bit_mode_shuffles_too():
+    with jax.enable_x64():
+        _, seen = np.unique(drawn(3_000, 4), axis=0, return_counts=True)
+    assert len(seen) == 24
+    assert chisquare(seen).pvalue > 0.01

@@ -41,10 +41,6 @@ class Config(EpisodeConfig):
     def batch_episodes(self) -> int:
         return self.population * self.episodes_per_candidate
 
-    @property
-    def shares_luck(self) -> bool:
-        return self.shared_luck
-
 
 class Search(NamedTuple):
     """A diagonal Gaussian over a pytree. `mean` is the answer so far."""
@@ -134,9 +130,9 @@ def act_in_episode(
     def one(params: PyTree, obs: PyTree) -> jax.Array:
         return _actions(params, state.spec, jax.tree.map(lambda x: x[None], obs), config)[0]
 
-    params, candidate = state.candidates, episode % config.population
-    if is_traced(candidate) or not np.array_equal(candidate, np.arange(config.population)):
-        params = jax.tree.map(lambda x: x[candidate], params)  # a copy of them all, at every step
+    params = state.candidates
+    if is_traced(episode) or not np.array_equal(episode, np.arange(config.population)):
+        params = jax.tree.map(lambda x: x[episode % config.population], params)  # a slow copy
     return jax.vmap(one)(params, obs), None
 
 

@@ -5,18 +5,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import jax
+import numpy as np
 from flax import struct
 
 from jaxrl.blocks.settings import Settings
+from jaxrl.blocks.spaces import Spec
 from jaxrl.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def explains_misuse(function: F) -> F:
-    """If `function` fails on a config, state or ring of the wrong class, say which it was.
+    """If `function` fails on a key, config, state or ring of the wrong kind, say which it was.
 
-    Classes are looked at only after a failure, so anything with the right attributes still works.
+    Arguments are looked at only after a failure, so anything with the right attributes still works.
     """
     signature = inspect.signature(function)
 
@@ -24,18 +27,37 @@ def explains_misuse(function: F) -> F:
     def call(*arguments: Any, **named: Any) -> Any:
         try:
             return function(*arguments, **named)
-        except (AttributeError, TypeError) as error:
-            for name, value in signature.bind(*arguments, **named).arguments.items():
-                kind = signature.parameters[name].annotation
-                is_ours = isinstance(kind, type) and issubclass(kind, Settings | struct.PyTreeNode)
-                if is_ours and not isinstance(value, kind):
-                    raise InputError(
-                        f"{name} must be a {_short_name(kind)}, not a {_short_name(type(value))}. "
-                        f"The order is {function.__name__}({', '.join(signature.parameters)})."
+        except (AttributeError, TypeError, _MisplacedError) as error:
+            given = dict(zip(signature.parameters, arguments, strict=False)) | named
+            for name, parameter in signature.parameters.items():
+                if name in given and (wanted := _wanted(parameter, given[name])):
+                    order = ", ".join(x for x in signature.parameters if x != "self")
+                    raise _MisplacedError(
+                        f"{name} must be {wanted}, not {_described(given[name])}. "
+                        f"The order is {function.__name__}({order})."
                     ) from error
             raise
 
     return cast(F, call)
+
+
+class _MisplacedError(InputError):
+    """Its own class, so that the function which the user called has the last word."""
+
+
+def _wanted(parameter: inspect.Parameter, value: Any) -> str | None:
+    """What `value` should have been, if it is not that."""
+    kind = parameter.annotation
+    if parameter.name == "key" and not isinstance(value, jax.Array | np.ndarray):
+        return "a random key, such as jax.random.key(0)"
+    is_ours = isinstance(kind, type) and issubclass(kind, Settings | Spec | struct.PyTreeNode)
+    return f"a {_short_name(kind)}" if is_ours and not isinstance(value, kind) else None
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, type):
+        return f"the class {_short_name(value)} itself"
+    return "an array" if isinstance(value, jax.Array) else f"a {_short_name(type(value))}"
 
 
 def _short_name(kind: type) -> str:

@@ -146,7 +146,4 @@ class EpisodeConfig(Config):
     A subclass says how many with `batch_episodes`, as a static setting or a property.
     """
 
-    @property
-    def shares_luck(self) -> bool:
-        """Whether parallel environments get the same random numbers."""
-        return False
+    shared_luck = False  # as a setting, gives parallel environments the same random numbers

@@ -62,7 +62,8 @@ def shuffles(key: jax.Array, rows: int, count: int) -> jax.Array:
     """
     mirror_key, coin_key = jax.random.split(key)
     shape = (SHUFFLE_ROUNDS, rows, 1)
-    rounds = jax.random.randint(mirror_key, shape, 0, count), jax.random.bits(coin_key, shape)
+    mirrors = jax.random.randint(mirror_key, shape, 0, count)
+    rounds = mirrors, jax.random.bits(coin_key, shape, jnp.uint32)
 
     def swap(position: jax.Array, round_: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         mirror, salt = round_

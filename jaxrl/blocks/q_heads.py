@@ -107,9 +107,9 @@ class C51(_Distribution):
         )
         below = jnp.clip(jnp.int32(position), 0, last - 1)
         _, *sample = np.indices(below.shape, sparse=True)
-        shared = jnp.zeros_like(chance).at[below, *sample].add(chance * (below + 1 - position))
-        shared = shared.at[below + 1, *sample].add(chance * (position - below))
-        return jnp.log(jnp.maximum(shared, 0) + 1e-30)
+        mass = jnp.zeros_like(chance).at[below, *sample].add(chance * (below + 1 - position))
+        mass = mass.at[below + 1, *sample].add(chance * (position - below))
+        return jnp.log(jnp.maximum(mass, 0) + 1e-30)
 
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
         """The Kullback-Leibler divergence, which is the cross-entropy less a constant."""

@@ -41,6 +41,7 @@ class Ring(struct.PyTreeNode):
         return self.filled * self.num_envs
 
 
+@explains_misuse
 def init(
     spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None, prioritized: bool = False
 ) -> Ring:

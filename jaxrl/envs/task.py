@@ -40,7 +40,7 @@ class Task(struct.PyTreeNode):
     params: Any
     env: Any = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
-    shares_luck: bool = struct.field(pytree_node=False, default=False)  # one key for all envs
+    shared_luck: bool = struct.field(pytree_node=False, default=False)  # one key for all envs
     bounds_unsure: bool = struct.field(pytree_node=False, default=False)
 
     @property
@@ -116,7 +116,7 @@ class Task(struct.PyTreeNode):
         return jnp.any((jnp.float32(now.low) != low) | (jnp.float32(now.high) != high))
 
     def _in_each(self, method: Callable[..., Any], key: jax.Array, count: int, *each: Any) -> Any:
-        keys, axis = (key, None) if self.shares_luck else (jax.random.split(key, count), 0)
+        keys, axis = (key, None) if self.shared_luck else (jax.random.split(key, count), 0)
         mapped = jax.vmap(lambda key, x: method(key, *x, self.params), (axis, 0), axis_size=count)
         return mapped(keys, each)
 

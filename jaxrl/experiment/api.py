@@ -50,6 +50,7 @@ def train(
 
 def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback | None) -> Result:
     """Train a new plan."""
+    _check_callback(callback)
     path = None if out is None else folder.locate(out)
     placement.check_fit(plan)
     manifest = folder.describe(plan)
@@ -78,9 +79,10 @@ def resume(
 ) -> Result:
     """Finish the experiment in a folder, or extend it to more `steps`.
 
-    On CPU the result has the same bits as one that was never stopped. Pass `env`, `config` or
-    `sweep` again where they held Python objects of your own, since a folder holds no code.
+    On CPU, with the same versions, the result has the same bits as one that was never stopped. Pass
+    `env`, `config` or `sweep` again where they held Python objects, since a folder holds no code.
     """
+    _check_callback(callback)
     path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder
     with contextlib.ExitStack() as stack:
@@ -121,6 +123,11 @@ def load(
     if not outcomes:
         raise InputError(f"{path} has no checkpoint yet. Train it with: jaxrl resume {path}")
     return _result(manifest, outcomes, plan)
+
+
+def _check_callback(callback: Any) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function of a Progress, not {callback!r}.")
 
 
 def _execute(

@@ -21,12 +21,15 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def jit(function: Callable[..., Any], **options: Any) -> Any:
+def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """`jax.jit(function, **options)`, compiled as `train`'s own programs are.
 
     On CPU that speeds up one run or one update, and compiles sooner. Results differ from those of
-    `jax.jit` by rounding alone. It must be the outermost `jit`, with any `vmap` or `grad` inside.
+    `jax.jit` by rounding alone. It must be outermost, with any `vmap`, `grad` or `jax.jit` inside.
+    Before jax 0.11.2, donating an argument forgoes most of the gain.
     """
+    if function is None:
+        return functools.partial(jit, **options)
     if not callable(function):
         raise InputError(f"jit takes a function, such as make_train's run, not {function!r}.")
 

@@ -6,6 +6,7 @@ docs/run-folders.md describes the format.
 import contextlib
 import importlib.metadata
 import json
+import os
 import platform
 import shutil
 import warnings
@@ -34,6 +35,8 @@ PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoi
 
 def locate(folder: str | Path) -> Path:
     """Its absolute path, which orbax needs, and which outlasts a change of directory."""
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"A run folder is given by its path, not by {folder!r}.")
     return Path(folder).expanduser().resolve()
 
 
@@ -99,7 +102,15 @@ def reopen(folder: Path, manifest: dict[str, Any], extended: bool) -> None:
         raise InputError(f"{folder} has lost its checkpoints, in waves/. It can only be loaded.")
     if extended:
         manifest.pop("finished", None)
-    manifest.setdefault("resumed_on", []).append(machine())
+    before, now = [manifest, *manifest.get("resumed_on", [])][-1]["versions"], machine()
+    changed = [f"{x} {before[x]}" for x in ("jaxrl", "jax") if before[x] != now["versions"][x]]
+    if changed and "finished" not in manifest:
+        warnings.warn(
+            f"{folder} was trained with {' and '.join(changed)}. It goes on from its checkpoints, "
+            "but neither version alone would repeat its numbers exactly.",
+            stacklevel=2,
+        )
+    manifest.setdefault("resumed_on", []).append(now)
     write_manifest(folder, manifest)
     for name in checkpoints.TABLE_FILES if extended else ():  # they describe the shorter run
         (folder / name).unlink(missing_ok=True)

@@ -73,14 +73,19 @@ def _transform(serialized: bytes) -> bytes | None:
     if not is_ours or len(serialized) > MAX_BYTES:
         return None
     module = hlo.HloModule.from_serialized_hlo_module_proto(serialized)
+    text = _printed(module)
+    if not KEEPS_DONATION and "input_output_alias=" in text.partition("\n")[0]:
+        return None
+    return hlo.hlo_module_from_text(join(text)).as_serialized_hlo_module_proto()
+
+
+def _printed(module: Any) -> str:
+    """Text that parses back to the same computation."""
     options = hlo.HloPrintOptions()
     options.print_large_constants, options.print_operand_shape = True, False
     options.print_metadata = False
     options.print_control_dependencies = False  # the schedule has already obeyed them
-    text = re.sub(r"(?<=[({ ])-0(?=[,)} ])", "-0.0", module.to_string(options))  # or it reads as 0
-    if not KEEPS_DONATION and "input_output_alias=" in text.partition("\n")[0]:
-        return None
-    return hlo.hlo_module_from_text(join(text)).as_serialized_hlo_module_proto()
+    return re.sub(r"(?<=[({ ])-0(?=[,)} ])", "-0.0", module.to_string(options))  # -0 reads as 0
 
 
 def join(module: str) -> str:

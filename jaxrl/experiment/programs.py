@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.blocks.settings import checked_number
+from jaxrl.blocks.settings import checked_number, is_traced
+from jaxrl.errors import InputError
 from jaxrl.experiment import kernels
 from jaxrl.experiment.compiling import jit
 from jaxrl.experiment.plan import Shape, signature
@@ -27,7 +28,9 @@ COPIED_BYTES = 2**26
 
 def seed_key(seed: Any) -> jax.Array:
     """The key that `train` gives a seed's run. Philox is cheaper on CPU than JAX's default."""
-    if not isinstance(seed, jax.Array):
+    if isinstance(seed, jax.Array) and not jnp.issubdtype(seed.dtype, jnp.integer):
+        raise InputError(f"seed must be a whole number, not {seed.dtype}.")
+    if not is_traced(seed):
         seed = checked_number("seed", seed, int, low=0, high=2**32 - 1)
     return jax.random.key(jnp.uint32(seed), impl="philox4x32")
 
@@ -106,10 +109,10 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
             lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype, sharding=sharding), tree
         )
 
-    def submit(function: Any, each: tuple[Any, ...], *shared: Any, donate: Any = ()) -> Any:
+    def submit(function: Any, each: tuple[Any, ...], *common: Any, donate: Any = ()) -> Any:
         runs = _over_runs(function, len(each), batched=width > 1 or not on_cpu)
         mapped = jit(runs, donate_argnums=() if is_copied else donate, **options)
-        return pool.submit(mapped.lower(*placed(each, width), *placed(shared)).compile)
+        return pool.submit(mapped.lower(*placed(each, width), *placed(common)).compile)
 
     with ThreadPoolExecutor() as pool:  # compiling releases the GIL, so the three overlap
         advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
@@ -123,10 +126,10 @@ def _over_runs(function: Callable[..., Any], mapped: int, batched: bool) -> Call
     """Map the first arguments over their leading axis. On CPU, one run is faster without `vmap`."""
 
     def runs(*arguments: Any) -> Any:
-        each, shared = arguments[:mapped], arguments[mapped:]
+        each, common = arguments[:mapped], arguments[mapped:]
         if batched:
-            return jax.vmap(lambda one: function(*one, *shared))(each)
+            return jax.vmap(lambda one: function(*one, *common))(each)
         only = jax.tree.map(lambda x: x.reshape(x.shape[1:]), each)
-        return jax.tree.map(lambda x: x[None], function(*only, *shared))
+        return jax.tree.map(lambda x: x[None], function(*only, *common))
 
     return runs

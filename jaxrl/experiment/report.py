@@ -120,7 +120,8 @@ def summary(result: "Result", source: str, backend: str) -> str:
         cap = experiment["eval_max_steps"]
         lines.append(f"{capped:,} evaluation episodes were cut short by eval_max_steps ({cap:,})")
     if idle := _changed_nothing(result):
-        lines.append(f"sweeping {', '.join(idle)} changed no logged number. Is its option off?")
+        causes = "it may belong to an option that is off, or the runs may be too short"
+        lines.append(f"sweeping {', '.join(idle)} changed no logged number: {causes}")
     decay = experiment["config"].get("decay_steps")
     if isinstance(decay, int) and decay < experiment["steps"] and "decay_steps" not in result.swept:
         lines.append(f"learning stopped at step {decay:,}, where decay_steps took its rate to 0")
@@ -135,12 +136,11 @@ def _changed_nothing(result: "Result") -> list[str]:
     """The swept names for which runs that differ only in that name have the very same curves."""
     rows = pd.util.hash_pandas_object(result.curves.drop(columns="run"), index=False)
     runs = result.runs[["seed", *result.swept]].astype(str)
-    curves = rows.groupby(result.curves["run"]).sum().reindex(result.runs["run"]).to_numpy()
+    curves = result.runs["run"].map(rows.groupby(result.curves["run"]).sum())
 
     def is_idle(name: str) -> bool:
-        others = runs.drop(columns=name)
-        kinds = len(others.drop_duplicates())
-        return kinds < len(runs) and kinds == len(others.assign(**{name: curves}).drop_duplicates())
+        alike = curves.groupby([runs[other] for other in runs if other != name])
+        return alike.size().max() > 1 and alike.nunique().max() == 1
 
     return [name for name in result.swept if is_idle(name)]
 

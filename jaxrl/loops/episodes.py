@@ -4,11 +4,10 @@ An environment that finishes takes the next episode from a queue, so few stand i
 that starts is played to its end, so the batch does not favour short ones.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrl.blocks.transition import Transition, masked
 from jaxrl.envs.task import Envs, Episodes
@@ -34,10 +33,12 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     """Play a `[time, episode]` batch with a mask, and learn from it."""
     algorithm, task, config, horizon = setup.algorithm, setup.task, setup.config, setup.horizon
     count, lanes = config.batch_episodes, min(config.num_envs, config.batch_episodes)
-    task = task.replace(shares_luck=config.shares_luck)
+    task = task.replace(shared_luck=config.shared_luck)
     reset_key, play_key, update_key = jax.random.split(key, 3)
+    with jax.ensure_compile_time_eval():  # so that `act_in_episode` can see the order, as CEM does
+        in_order = jnp.arange(lanes)
 
-    def step(key: jax.Array, envs: Envs, episode: Any) -> tuple[Envs, Transition, Episodes]:
+    def step(key: jax.Array, envs: Envs, episode: jax.Array) -> tuple[Envs, Transition, Episodes]:
         act_key, env_key = jax.random.split(key)
         if algorithm.act_in_episode is None:
             action, extras = algorithm.act(act_key, carry.state, envs.obs, config, step=carry.step)
@@ -65,7 +66,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
 
     def all_at_once(play: _Play, key: jax.Array) -> _Play:
         """The same where each episode has its own environment, so that nothing is looked up."""
-        envs, transition, so_far = step(key, play.envs, np.arange(lanes, dtype=np.int32))
+        envs, transition, so_far = step(key, play.envs, in_order)
         busy = play.episode < count
         batch = jax.tree.map(
             lambda all_, x: all_.at[play.passes].set(x, mode="drop"),
@@ -83,9 +84,9 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         )
 
     envs = task.reset(reset_key, lanes, carry.step // lanes)
-    _, one_step, _ = jax.eval_shape(step, key, envs, jnp.arange(lanes))
+    _, one_step, _ = jax.eval_shape(step, key, envs, in_order)
     empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
-    play = _Play(jnp.int32(0), jnp.int32(0), envs, jnp.arange(lanes), empty, jnp.zeros(count))
+    play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, jnp.zeros(count))
     play = while_any(lambda play: play.episode < count, play_step, play)
 
     lengths = play.batch.mask.sum(0)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl import presets
 from jaxrl.algorithms import registry
 from jaxrl.algorithms.registry import Algorithm
+from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
 from jaxrl.blocks.replay import Ring
 from jaxrl.blocks.settings import MAX_COUNT, checked_number
@@ -39,6 +40,7 @@ class Run:
         self.setup, self.steps = setup, checked_steps(setup, steps)
         self.iterations: int = setup.iterations(self.steps)
 
+    @explains_misuse
     def __call__(self, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
         """The trained state, and metrics at up to 100 evenly spaced points."""
         pace = self.setup.pace
@@ -55,6 +57,7 @@ class Run:
             metrics["episode_returns"], metrics["episode_lengths"] = carry.history.T
         return carry.state, metrics
 
+    @explains_misuse
     def init(self, key: jax.Array, state: Any = None) -> Carry:
         """The run up to its first update. `state` replaces the freshly initialized agent.
 
