@@ -106,9 +106,8 @@ def prepare(state: State, batch: Transition, config: Config) -> tuple[Samples, N
         scaled, next_values.reshape(shape), config.gamma, config.gae_lambda
     )
     inputs, weight = _inputs(state, flat.obs, config), jnp.broadcast_to(flat.weights, values.shape)
-    return Samples(
-        inputs, flat.action, target.ravel() - values, target.ravel(), weight, flat.extras
-    ), normalizer
+    target = target.ravel()
+    return Samples(inputs, flat.action, target - values, target, weight, flat.extras), normalizer
 
 
 def actor_critic_loss(

@@ -89,11 +89,8 @@ def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) 
     if jnp.shape(scores) != (count,):
         raise InputError(f"scores must have shape [{count}], not {list(jnp.shape(scores))}.")
     elites = jnp.maximum(1, jnp.round(config.elite_fraction * count))
-    weights = (
-        jnp.zeros(count)
-        .at[jnp.argsort(-jnp.float32(scores))]
-        .set((jnp.arange(count) < elites) / elites)
-    )
+    ranking = jnp.argsort(-jnp.float32(scores))
+    weights = jnp.zeros(count).at[ranking].set((jnp.arange(count) < elites) / elites)
     extra = schedules.linear(config.extra_std**2, 0.0, config.extra_generations, search.generation)
 
     def average(x: jax.Array) -> jax.Array:
@@ -150,9 +147,8 @@ def update(
     scores = totals.reshape(-1, config.population).mean(0)
     search = tell(state.search, state.candidates, scores, config)
     spread = optax.tree.sum(search.std) / optax.tree.size(search.std)
-    return State(search, ask(key, search, config), state.spec), Metrics(
-        scores.mean(), scores.max(), spread
-    )
+    metrics = Metrics(scores.mean(), scores.max(), spread)
+    return State(search, ask(key, search, config), state.spec), metrics
 
 
 def _policy(spec: Spec, config: Config) -> Head:

@@ -99,12 +99,9 @@ def policy_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """The mean of `α log π(a | s) - min Q(s, a)`, and the policy's entropy."""
     action, log_prob = sample(key, params, state.spec, batch.obs, config)
-    q = twin_critics.values(state.critics.online.params, state.spec, batch.obs, action, config).min(
-        0
-    )
-    return jnp.mean(
-        batch.weights * (jnp.exp(state.log_temperature.params) * log_prob - q)
-    ), -log_prob.mean()
+    q = twin_critics.values(state.critics.online.params, state.spec, batch.obs, action, config)
+    cost = jnp.exp(state.log_temperature.params) * log_prob - q.min(0)
+    return jnp.mean(batch.weights * cost), -log_prob.mean()
 
 
 @explains_misuse
@@ -123,11 +120,9 @@ def update(
     # The gradient of `log α * (entropy - target)`: α falls while there is entropy to spare.
     spare = entropy - config.target_entropy * math.prod(state.spec.action.shape)
     metrics = Metrics(*fit, actor_loss, entropy, jnp.exp(state.log_temperature.params))
-    return state.replace(
-        policy=optimizers.step(state.policy, grads, config, step),
-        log_temperature=optimizers.step(state.log_temperature, spare, config, step),
-        updates=state.updates + 1,
-    ), metrics
+    policy = optimizers.step(state.policy, grads, config, step)
+    log_temperature = optimizers.step(state.log_temperature, spare, config, step)
+    return State(policy, state.critics, log_temperature, state.updates + 1, state.spec), metrics
 
 
 def _network(spec: Spec, config: Config) -> Head:

@@ -48,10 +48,8 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     spec = bind(spec, config, Config)
     policy_key, critics_key = jax.random.split(key)
     params = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
-    policy, critics = (
-        optimizers.learner(params, config),
-        twin_critics.init(critics_key, spec, config),
-    )
+    policy = optimizers.learner(params, config)
+    critics = twin_critics.init(critics_key, spec, config)
     return State(policy, jax.tree.map(jnp.copy, params), critics, jnp.int32(0), spec)
 
 

@@ -112,10 +112,8 @@ class TileCoding(Features):
     def active(self, spec: Spec, obs: PyTree) -> tuple[jax.Array, jax.Array]:
         x, tiling = _unit(spec, obs), np.arange(self.tilings)
         offsets = np.outer(tiling, 2 * np.arange(len(x)) + 1) % self.tilings / self.tilings
-        cells, side = (
-            jnp.int32(x * self.tiles + offsets),
-            self.tiles + 1,
-        )  # offsets need a spare tile
+        cells = jnp.int32(x * self.tiles + offsets)
+        side = self.tiles + 1  # offsets need a spare tile
         rows = tiling * side ** len(x) + (cells * side ** np.arange(len(x))).sum(1)
         return rows, jnp.ones(self.tilings)
 

@@ -35,9 +35,8 @@ def update(moments: Moments, batch: jax.Array) -> Moments:
     """Merge in a batch (Chan et al., 1979)."""
     seen = moments.seen + len(batch)
     share, shift = len(batch) / seen, batch.mean(0) - moments.mean
-    variance = (
-        (1 - share) * moments.variance + share * batch.var(0) + share * (1 - share) * shift**2
-    )
+    within = (1 - share) * moments.variance + share * batch.var(0)
+    variance = within + share * (1 - share) * shift**2
     return Moments(moments.mean + share * shift, variance, seen)
 
 
@@ -67,20 +66,16 @@ class Normalizer(NamedTuple):
     @property
     def reward_scale(self) -> Any:
         """What rewards are divided by. Returns that have not varied yet leave them as they are."""
-        return (
-            1.0
-            if self.returns is None
-            else jnp.where(self.returns.variance > 0, self.returns.std, 1)
-        )
+        if self.returns is None:
+            return 1.0
+        return jnp.where(self.returns.variance > 0, self.returns.std, 1)
 
     def standardize(self, inputs: PyTree) -> PyTree:
         """A network's inputs, standardized if that is on."""
+        if not self.obs:
+            return inputs
         leaves, structure = jax.tree.flatten(inputs)
-        return (
-            jax.tree.unflatten(structure, map(standardize, self.obs, leaves))
-            if self.obs
-            else inputs
-        )
+        return jax.tree.unflatten(structure, map(standardize, self.obs, leaves))
 
 
 def normalizer(inputs: PyTree, config: NormalizerConfig) -> Normalizer:

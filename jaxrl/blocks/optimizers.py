@@ -43,9 +43,9 @@ class OptimizerConfig(Settings):
 
     def decay(self, step: Any) -> Any:
         """The share of the learning rate that is left at an environment step."""
-        return (
-            1.0 if self.decay_steps is None else schedules.linear(1.0, 0.0, self.decay_steps, step)
-        )
+        if self.decay_steps is None:
+            return 1.0
+        return schedules.linear(1.0, 0.0, self.decay_steps, step)
 
     def validate(self) -> None:
         super().validate()

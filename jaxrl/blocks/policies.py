@@ -65,9 +65,9 @@ class ActionValue(nn.Module):
         leaves = jax.tree.leaves(inputs)
         # A torso that was written for one vector still gets one.
         is_vector = len(leaves) == 1 and leaves[0].ndim <= 2
-        joined = (
-            flatten([inputs, unit_action]) if is_vector else {"obs": inputs, "action": unit_action}
-        )
+        joined: PyTree = {"obs": inputs, "action": unit_action}
+        if is_vector:
+            joined = flatten([inputs, unit_action])
         return Dense(1, name="out")(flatten(self.torso(joined)))[:, 0]
 
 

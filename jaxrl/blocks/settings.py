@@ -121,10 +121,7 @@ def _follow_overrides(cls: type[Settings]) -> None:
     taken = {name: x for base in bases for name, x in vars(base)["__dataclass_fields__"].items()}
     owners = {name: base for base in bases for name in inspect.get_annotations(base)}
     for name, owner in owners.items():
-        inherited, annotated = (
-            vars(owner)["__dataclass_fields__"][name],
-            inspect.get_annotations(cls),
-        )
+        inherited = vars(owner)["__dataclass_fields__"][name]
         field, own = copy.copy(inherited), vars(cls).get(name, dataclasses.MISSING)
         if isinstance(own, dataclasses.Field):
             continue
@@ -132,7 +129,7 @@ def _follow_overrides(cls: type[Settings]) -> None:
             field.default = own
         elif inherited is taken[name]:  # or else a later base's override would lose to the first
             continue
-        cls.__annotations__ = {name: field.type, **annotated}
+        cls.__annotations__ = {name: field.type, **inspect.get_annotations(cls)}
         setattr(cls, name, field)
 
 

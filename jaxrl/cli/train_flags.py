@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import re
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
@@ -95,11 +95,7 @@ def _add_fields(parser: Parser, title: str, settings: type[Settings]) -> None:
         if bool in types:
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=doc)
         else:
-            choices = (
-                getattr(types[0], "__args__", ())
-                if str(types[0]).startswith("typing.Literal")
-                else ()
-            )
+            choices = get_args(types[0]) if get_origin(types[0]) is Literal else ()
             group.add_argument(flag, metavar="|".join(choices) or "X", help=doc)
 
 

@@ -56,9 +56,9 @@ class Task(struct.PyTreeNode):
             limit = layer.time_limit if isinstance(layer, FiveValueAdapter) else limit
             if isinstance(layer, ActionRepeat) and limit is not None and not is_traced(limit):
                 limit = limit if limit >= NO_LIMIT else limit / layer.repeats
-        return (
-            None if limit is None or is_traced(limit) or limit >= NO_LIMIT else int(np.ceil(limit))
-        )
+        if limit is None or is_traced(limit) or limit >= NO_LIMIT:
+            return None
+        return int(np.ceil(limit))
 
     def watching_bounds(self) -> "Task":
         """For parameters that `spec` was not made from, and that must keep its action bounds.

@@ -22,9 +22,7 @@ class _OwnArrays(ocp.type_handlers.NumpyHandler):
             spec = ocp.type_handlers.get_json_tspec_write(
                 info, use_ocdbt=True, process_index=0, **layout
             )
-            spec["metadata"]["compressor"] = (
-                None  # floats barely shrink, and training needs the CPU
-            )
+            spec["metadata"]["compressor"] = None  # floats barely shrink
             store = await tensorstore.open(
                 spec, create=True, dtype=value.dtype, context=info.ts_context
             )

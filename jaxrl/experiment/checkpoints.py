@@ -148,10 +148,8 @@ def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
     for name in saved.keys() | wanted.keys():
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):
-            fits = (saved[name].shape[1:], saved[name].dtype) == (
-                wanted[name].shape,
-                wanted[name].dtype,
-            )
+            found, like = saved[name], wanted[name]
+            fits = found.shape[1:] == like.shape and found.dtype == like.dtype
         if not fits:
             raise InputError(f"{path} was saved with another env or config: {name} does not fit.")
     runs, leaves = len(next(iter(saved.values()))), (saved[name] for name in wanted)

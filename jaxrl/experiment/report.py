@@ -94,9 +94,8 @@ def summary(result: "Result", source: str, backend: str) -> str:
     count = f"{len(runs):,} runs" if len(runs) > 1 else "1 run"
     lines = [f"{result.title}, from {source}: {count} of {result.steps:,} steps"]
     if result.unfinished:
-        return (
-            f"{lines[0]}\n{result.unfinished} runs are unfinished. Resume the folder to score them."
-        )
+        advice = f"{result.unfinished} runs are unfinished. Resume the folder to score them."
+        return f"{lines[0]}\n{advice}"
 
     how = "last training return (evaluation is off)"
     if experiment["eval_episodes"]:

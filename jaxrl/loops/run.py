@@ -163,9 +163,7 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
         fresh,
     )
     envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
-    history = (
-        jnp.full((setup.log_episodes, 2), jnp.nan, jnp.float32) if setup.log_episodes else None
-    )
+    history = strong(jnp.full((setup.log_episodes, 2), jnp.nan)) if setup.log_episodes else None
     carry = Carry(state, envs, None, key, zero, zero, zero, zero, jnp.zeros(3), history)
     return setup.loop.start(stream(key, START), carry, setup)
 
