@@ -91,7 +91,7 @@ def plan(key: jax.Array, state: State, config: Config) -> State:
         change = rate * (target - entry.get(mode="promise_in_bounds"))
         return entry.add(change, mode="promise_in_bounds"), None
 
-    q, _ = jax.lax.scan(backup, table.params, imagined)
+    q, _ = jax.lax.scan(backup, table.params, imagined, unroll=config.planning_steps <= 8)
     return state.replace(
         estimates=(table._replace(params=q),), updates=state.updates + config.planning_steps
     )
