@@ -21,7 +21,7 @@ ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
 class MLP(nn.Module):
     """Dense layers over the flattened observation. `layer_norm` precedes each activation.
 
-    `bfloat16` rounds the operands of their matrix products, which speeds up wide layers.
+    `bfloat16` rounds the operands of their matrix products, for hardware that is faster so.
     """
 
     hidden: Sequence[int] = (64, 64)

@@ -16,10 +16,10 @@ S = TypeVar("S")
 BLOCK = 32
 
 
-def repeat(body: Callable[[Any, jax.Array], Any], carry: Any, key: jax.Array, times: int) -> Any:
+def repeat(body: Callable[[Any, jax.Array], Any], carry: Any, key: jax.Array, count: int) -> Any:
     """`lax.scan` over fresh keys. A single pass stays inline, where it can fuse with the rest."""
-    if times > 1:
-        return jax.lax.scan(body, carry, jax.random.split(key, times))
+    if count > 1:
+        return jax.lax.scan(body, carry, jax.random.split(key, count))
     carry, output = body(carry, key)
     return carry, jax.tree.map(lambda x: x[None], output)
 
