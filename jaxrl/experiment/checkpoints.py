@@ -148,8 +148,8 @@ def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
     for name in saved.keys() | wanted.keys():
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):
-            found, like = saved[name], wanted[name]
-            fits = found.shape[1:] == like.shape and found.dtype == like.dtype
+            have, want = saved[name], wanted[name]
+            fits = have.shape[1:] == want.shape and have.dtype == want.dtype
         if not fits:
             raise InputError(f"{path} was saved with another env or config: {name} does not fit.")
     runs, leaves = len(next(iter(saved.values()))), (saved[name] for name in wanted)
