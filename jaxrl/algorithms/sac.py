@@ -122,7 +122,8 @@ def update(
     metrics = Metrics(*fit, actor_loss, entropy, jnp.exp(state.log_temperature.params))
     policy = optimizers.step(state.policy, grads, config, step)
     log_temperature = optimizers.step(state.log_temperature, spare, config, step)
-    return State(policy, state.critics, log_temperature, state.updates + 1, state.spec), metrics
+    state = state.replace(policy=policy, log_temperature=log_temperature, updates=state.updates + 1)
+    return state, metrics
 
 
 def _network(spec: Spec, config: Config) -> Head:

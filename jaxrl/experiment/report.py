@@ -118,7 +118,7 @@ def summary(result: "Result", source: str, backend: str) -> str:
     if "eval_capped" in runs and (capped := int(runs["eval_capped"].sum())):
         cap = experiment["eval_max_steps"]
         lines.append(f"{capped:,} evaluation episodes were cut short by eval_max_steps ({cap:,})")
-    if idle := _changed_nothing(result):
+    if result.swept and (idle := _changed_nothing(result)):
         causes = "it may belong to an option that is off, or the runs may be too short"
         lines.append(f"sweeping {', '.join(idle)} changed no logged number: {causes}")
     decay = experiment["config"].get("decay_steps")
