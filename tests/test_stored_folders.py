@@ -1,0 +1,39 @@
+"""Folders that a release stored open whole, act as they did, and resume."""
+
+import json
+import runpy
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+from probes import assert_close
+
+import jaxrl
+
+DATA = Path(__file__).parent / "data"
+behaviour = runpy.run_path(DATA / "store_folders.py")["behaviour"]
+NAMES = ["dqn", "c51", "ppo", "sac", "cem"]
+
+
+def recorded(name):
+    return json.loads((DATA / "0.2.0" / f"{name}.json").read_text())
+
+
+@pytest.mark.parametrize("stage", ["finished", "half"])
+@pytest.mark.parametrize("name", NAMES)
+def test_agents_act_and_value_as_they_did(name, stage):
+    result = jaxrl.load(DATA / "0.2.0" / f"{name}-{stage}")
+    assert result.unfinished == (2 if stage == "half" else 0)
+    assert_close(behaviour(result), recorded(f"{name}-{stage}"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stopped_run_ends_where_the_release_ended(name, tmp_path):
+    out = shutil.copytree(DATA / "0.2.0" / f"{name}-half", tmp_path / "run")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*was trained with")
+        jaxrl.resume(out, progress=False)
+    new, old = jaxrl.load(out), jaxrl.load(DATA / "0.2.0" / f"{name}-finished")
+    assert_close(behaviour(new), recorded(f"{name}-finished"), 1e-3)
+    assert_close(new.curves[old.curves.columns].to_numpy(), old.curves.to_numpy(), 1e-3)
