@@ -26,11 +26,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from contenders.variants import VARIANTS
 from contenders.workloads import WORKLOADS
 
 Row = dict[str, Any]
 
-TRAIN, VMAP, BASELINE = "jaxrl_train", "jaxrl_vmap", "baseline"
+TRAIN, VMAP = "jaxrl_train", "jaxrl_vmap"
 _DISTRAX = (
     "distrax==0.1.9 tfp-nightly==0.26.0.dev20261216 dm-tree==0.1.10 gast==0.7.0 decorator==5.3.2 "
     "six==1.17.0"
@@ -69,10 +70,13 @@ def last_error(log: str) -> str:
 
 def work(row: Row) -> None:
     """A contender's process: compile, say so, wait for the word, and time."""
+    name, _, variant = row["contender"].partition(", ")
+    if variant:
+        VARIANTS[variant]()
     from contenders.timing import measure
 
     reply, sys.stdout = sys.stdout, sys.stderr
-    side = importlib.import_module(f"contenders.{row['contender']}")
+    side = importlib.import_module(f"contenders.{name}")
     workload = WORKLOADS[row["workload"]]
     prepared = side.prepare(workload, row["steps"], row["seeds"])
     print(json.dumps({"note": side.NOTES.get(workload.algorithm)}), file=reply, flush=True)
@@ -108,10 +112,6 @@ class Contender:
 
     def __init__(self, row: Row, args: argparse.Namespace) -> None:
         self.row, self.args = row, args
-        if row["contender"] != BASELINE:
-            self.start(__file__, "--work", json.dumps(row))
-
-    def start(self, *command: str) -> None:
         env = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
         if self.args.jobs > 1:
             env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -120,6 +120,7 @@ class Contender:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 (it lives as long as the process)
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
+        command = __file__, "--work", json.dumps(row)
         self.process = subprocess.Popen([sys.executable, *command], env=env, text=True, **pipes)
 
     def answer(self) -> Row:
@@ -139,19 +140,11 @@ class Contender:
         return {"error": self.row.get("error") or last_error(self.log.read())}
 
     def await_compiled(self) -> None:
-        if self.row["contender"] != BASELINE:
-            self.row.update(self.answer())
+        self.row.update(self.answer())
 
     def time(self) -> None:
         row = self.row
-        if row["contender"] == BASELINE:  # it cannot pause, so it compiles now, on its own
-            sizes = ("--seeds", str(row["seeds"]), "--steps", str(row["steps"]))
-            self.start(self.args.baseline, row["workload"], *sizes)
-            row.update(self.answer())
-            if "error" not in row:
-                row.update(seconds=[row["run_seconds"]], updates=row["updates"] // row["seeds"])
-                row["note"] = "its best run, not the median; it reports no parameter count"
-        elif "error" not in row:
+        if "error" not in row:
             print(file=self.process.stdin, flush=True)
             row.update(self.answer())
         self.process.kill()  # so that its memory is free for the next
@@ -244,12 +237,8 @@ def parse() -> argparse.Namespace:
     add("words", nargs="*", help=f"algorithms or workloads: {', '.join(WORKLOADS)}")
     add("--seeds", type=int, nargs="+", help="numbers of seeds, in place of each workload's own")
     add("--json", type=Path, metavar="FILE", help="rewritten after every row")
-    add(
-        "--baseline",
-        metavar="SCRIPT",
-        help="another DQN, run as SCRIPT WORKLOAD --seeds N --steps N, that prints a line of JSON "
-        "with compile_seconds, run_seconds and the updates of all seeds",
-    )
+    add("--only", nargs="+", metavar="PEER", help="time jaxrl beside these contenders alone")
+    add("--variants", action="store_true", help="time jaxrl beside its own variants instead")
     add("--jobs", type=int, default=1, help="contenders that compile at once (default: 1)")
     add("--scale", type=float, default=1.0, help="multiplies the length of every run")
     add("--timeout", type=float, default=180, help="seconds to compile, and to time, a contender")
@@ -269,10 +258,11 @@ def plan(args: argparse.Namespace, on_cpu: bool) -> list[Row]:
     for name, workload in WORKLOADS.items():
         if args.words and not {name, workload.algorithm} & set(args.words):
             continue
-        baseline = [BASELINE] if args.baseline and workload.algorithm == "dqn" else []
+        peers = [peer for peer in workload.peers if peer in (args.only or [peer])]
+        others = [f"{TRAIN}, {name}" for name in VARIANTS] if args.variants else [VMAP, *peers]
         for seeds in args.seeds or (workload.cpu_seeds if on_cpu else workload.gpu_seeds):
             steps = workload.steps(on_cpu, seeds, args.scale)
-            for side in (TRAIN, VMAP, *workload.peers, *baseline):
+            for side in (TRAIN, *others):
                 rows.append({"workload": name, "seeds": seeds, "contender": side, "steps": steps})
     return rows
 
@@ -298,7 +288,7 @@ def main(args: argparse.Namespace) -> int:
         for contender in group:
             contender.await_compiled()
         # jaxrl.train compiles by running, so it holds device memory. It goes first, to free that.
-        for contender in sorted(group, key=lambda one: one.row["contender"] != TRAIN):
+        for contender in sorted(group, key=lambda one: TRAIN not in one.row["contender"]):
             contender.time()
             compare(rows)
             print(line(contender.row), file=sys.stderr, flush=True)

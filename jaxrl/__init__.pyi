@@ -41,7 +41,6 @@ from .experiment import stats as stats
 from .experiment.api import load as load
 from .experiment.api import resume as resume
 from .experiment.api import train as train
-from .experiment.compiling import jit as jit
 from .experiment.plan import Options as Options
 from .experiment.plots import plot as plot
 from .experiment.programs import seed_key as seed_key
@@ -53,3 +52,4 @@ from .loops.run import Run as Run
 from .loops.run import make_train as make_train
 from .presets import Preset as Preset
 from .presets import preset as preset
+from .xla.compiling import jit as jit

@@ -47,7 +47,7 @@ def flip(path):
 
 def test_a_folder_holds_plain_tables_and_says_what_made_it(out, original):
     manifest = json.loads((out / "manifest.json").read_text())
-    assert (manifest["format"], manifest["backend"]) == (1, jax.default_backend())
+    assert (manifest["format"], manifest["backend"]) == (2, jax.default_backend())
     assert manifest["versions"]["jax"] == jax.__version__
     pd.testing.assert_frame_equal(pd.read_csv(out / "runs.csv"), original[1].runs)
     assert_same_result(jaxrl.load(out), original[1])

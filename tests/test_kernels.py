@@ -10,8 +10,9 @@ import pytest
 from probes import assert_close, only_on_cpu
 
 import jaxrl
-from jaxrl.experiment import kernels, placement
+from jaxrl.experiment import placement
 from jaxrl.experiment.plan import make_plan
+from jaxrl.xla import kernels
 
 pytestmark = only_on_cpu
 

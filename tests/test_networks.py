@@ -9,6 +9,13 @@ from probes import assert_close, key
 import jaxrl
 from jaxrl import Box, Discrete, InputError, dqn
 from jaxrl.blocks.layers import Dense
+from jaxrl.xla.platforms import tracing_for
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def forms(request):
+    with tracing_for(request.param):
+        yield
 
 
 def random_like(tree, seed=0):
@@ -25,7 +32,7 @@ def random_params(network, inputs):
     ("shape", "outputs"),
     [((6, 3), 2), ((6, 4), 7), ((16, 9), 2), ((2, 12), 11), ((30, 20), 5), ((2, 5, 6), 6)],
 )
-def test_dense_equals_flax_in_value_and_derivatives(shape, outputs):
+def test_dense_equals_flax_in_value_and_derivatives(shape, outputs, forms):
     x = random_like(np.empty(shape))
     primals = random_params(nn.Dense(outputs), x), x
     tangents, cotangent = random_like((primals, np.empty((*shape[:-1], outputs))), seed=2)
@@ -49,7 +56,7 @@ def test_dense_starts_from_flax_weights():
 @pytest.mark.parametrize(
     ("kernel", "stride", "layer_norm"), [((3, 2), (1, 1), False), ((4, 2), (3, 2), True)]
 )
-def test_convnet_equals_lax_conv_in_value_and_gradient(kernel, stride, layer_norm):
+def test_convnet_equals_lax_conv_in_value_and_gradient(kernel, stride, layer_norm, forms):
     network = jaxrl.ConvNet((3, 5), kernel, (), stride, layer_norm=layer_norm)
     images = random_like(np.empty((2, 11, 14, 2)))
     params = random_params(network, images)

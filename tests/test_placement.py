@@ -1,19 +1,25 @@
 """Waves, devices and processes change where a run goes, and never what it computes."""
 
+import gc
 import json
+import math
 import os
 import socket
 import subprocess
 import sys
+import tracemalloc
+import types
 from pathlib import Path
 
+import jax
 import pytest
 from probes import only_on_cpu
 from test_sweeps import DQN, TABULAR, assert_same_result, train
 
 import jaxrl
 from jaxrl import InputError
-from jaxrl.experiment import placement, programs
+from jaxrl.experiment import memory, placement, programs
+from jaxrl.experiment.plan import make_plan
 
 
 def waves(folder):
@@ -60,19 +66,145 @@ def test_batches_that_runs_do_not_fill(tmp_path, monkeypatch):
     assert alone["loss"].tolist() == whole.curves["loss"][whole.curves["run"] == 66].tolist()
 
 
-def test_an_accelerator_takes_even_waves_within_its_memory(monkeypatch):
-    class Sized(int):
-        def peak_bytes(self):
-            return self * 2**20  # far more than a run stores, so the first guess is too wide
+MIB = 2**20
 
-    monkeypatch.setattr(placement, "on_cpu", lambda: False)
-    monkeypatch.setattr(placement.jax, "local_devices", lambda: ["first", "second"])
-    monkeypatch.setattr(programs, "compiled", lambda setup, shape, width, device: Sized(width))
-    plan = jaxrl.experiment.plan.make_plan(
-        DQN["env"], DQN["config"], 100, steps=400, memory_gib=20 / 1024
-    )
-    placed = placement.place(plan, plan.members)
-    assert (placed.width, placed.wave_runs) == (17, 34)  # 20 fit, so 3 waves on 2 devices
+
+class Card:
+    """A stand-in accelerator. Runs need `each` bytes, and it really holds `most_runs` of them."""
+
+    platform = "gpu"
+
+    def __init__(self, stats, each=MIB, most_runs=math.inf):
+        self.stats, self.each, self.most_runs, self.compiled = stats, each, most_runs, []
+
+    def memory_stats(self):
+        return self.stats
+
+    def place(self, monkeypatch, seeds, cards=1, saves=False, **changes):
+        def compiled(setup, shape, width, device):
+            self.compiled.append(width)
+            return types.SimpleNamespace(peak_bytes=lambda: width * self.each)
+
+        def rehearse(compiled, setup, shape, width, device):
+            if width > self.most_runs:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+        plan = make_plan(DQN["env"], DQN["config"].replace(**changes), seeds, steps=400)
+        layout = programs.layout(plan.setups[0], plan.shape(plan.setups[0]))
+        monkeypatch.setattr(jax, "local_devices", lambda: [self] * cards)
+        monkeypatch.setattr(programs, "layout", lambda setup, shape: layout)
+        monkeypatch.setattr(programs, "compiled", compiled)
+        monkeypatch.setattr(programs, "rehearse", rehearse)
+        placed = placement.place(plan, plan.members, saves)
+        return placed.width, placed.wave_runs
+
+
+def free(mebibytes):
+    return {"bytes_limit": (5 + mebibytes / placement.FREE_SHARE) * MIB, "bytes_in_use": 5 * MIB}
+
+
+def test_accelerators_take_even_waves_within_their_memory(monkeypatch):
+    assert Card(free(20.5)).place(monkeypatch, 100, cards=2) == (17, 34)  # 20 fit, so 3 waves
+
+
+def test_nothing_wider_than_the_card_is_compiled_although_little_is_stored(monkeypatch):
+    card = Card(free(64_000), each=80 * MIB)
+    assert card.place(monkeypatch, 4_096) == (683, 683)  # 800 fit, so 6 waves
+    assert set(card.compiled) == {placement.PROBE_WIDTH, 683}
+
+
+@pytest.mark.parametrize("stats", [None, {}, {"bytes_in_use": 7}, free(10_000)])
+def test_the_width_halves_until_the_card_really_holds_it(stats, monkeypatch):
+    assert Card(stats, most_runs=70).place(monkeypatch, 256) == (64, 64)
+
+
+def test_a_run_that_exhausts_the_card_is_refused(monkeypatch):
+    with pytest.raises(InputError, match="One run exhausts"):
+        Card(None, most_runs=0).place(monkeypatch, 8)
+
+
+@pytest.mark.parametrize(("saves", "width"), [(False, 2_048), (True, 1_024)])
+def test_a_wave_that_is_saved_must_fit_the_host_too(saves, width, monkeypatch):
+    monkeypatch.setattr(memory, "free_on_host", lambda: 21 * 2**30)
+    card = Card(free(64_000), each=13 * MIB)  # 2,048 rings of 12 MB are 23 GiB
+    assert card.place(monkeypatch, 2_048, saves=saves, buffer_size=250_000)[0] == width
+
+
+def test_a_rehearsal_runs_the_programs_that_train():
+    plan = make_plan(DQN["env"], DQN["config"], steps=400, eval_episodes=2)
+    setup, shape, device = plan.setups[0], plan.shape(plan.setups[0]), jax.devices()[0]
+    results = []
+
+    def watched(program):
+        return lambda *arguments: results.append(program(*arguments)) or results[-1]
+
+    compiled = programs.Programs(*map(watched, programs.compiled(setup, shape, 1, device)))
+    programs.rehearse(compiled, setup, shape, 1, device)
+    assert (results[1][0].updates.tolist(), results[2]["eval_return"].tolist()) == ([1], [1])
+
+
+def test_a_checkpoint_is_on_the_host_once_and_a_resumed_one_is_let_go(tmp_path):
+    config, held = DQN["config"].replace(buffer_size=200_000), []
+    wave_bytes = 3 * 200_000 * 48
+    train(DQN, config=config, seeds=3, steps=100, out=tmp_path)
+    tracemalloc.start()  # which sees NumPy's arrays, and not the device's
+    try:
+        jaxrl.resume(
+            tmp_path,
+            200,
+            progress=False,
+            callback=lambda _: held.append(tracemalloc.get_traced_memory()[0]),
+        )
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert held[-1] < 0.5 * wave_bytes
+    assert wave_bytes < peak < 1.5 * wave_bytes
+
+
+def test_a_kept_progress_holds_no_device_memory_and_still_tells_its_own_rows():
+    train(DQN)
+    kept, before = [], len(jax.live_arrays())
+    curves = train(DQN, eval_every=100, callback=kept.append).curves
+    gc.collect()
+    assert len(jax.live_arrays()) <= before
+    assert [step for now in kept for step in now.curves["step"]] == curves["step"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 900,
+                "job/memory.current": 700,
+                "job/memory.stat": "inactive_file 100",
+            }
+            | {"job/step/memory.max": "max", "job/step/memory.stat": "inactive_file 0"},
+        ),
+        (
+            "5:cpu,cpuacct:/\n4:memory:/docker/abc",
+            {"memory/memory.limit_in_bytes": 500, "memory/memory.usage_in_bytes": 250}
+            | {"memory/memory.stat": "total_inactive_file 50"},
+        ),
+    ],
+)
+def test_a_control_groups_limit_counts(own, files, tmp_path, monkeypatch):
+    for name, content in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "GROUPS", tmp_path)
+    assert memory.free_on_host() == 300
+
+
+@pytest.mark.parametrize("job", [{"MEM_PER_NODE": 64}, {"MEM_PER_CPU": 16, "CPUS_ON_NODE": 4}])
+def test_a_slurm_jobs_limit_counts(job, monkeypatch):
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    with pytest.raises(InputError, match="0 GiB is available"):  # this process has more already
+        train(DQN)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +212,7 @@ def test_an_accelerator_takes_even_waves_within_its_memory(monkeypatch):
     [
         (
             {"sweep": {"buffer_size": [128, 10**8]}, "memory_gib": 1},
-            r"about 3\.9\d GiB.*buffer_size",
+            r"about 4\.4\d GiB.*buffer_size",
         ),
         ({"sweep": {"network": [jaxrl.MLP((10**6, 10**6))]}}, "GiB.*smaller network"),
         ({"seeds": 10**5, "sweep": {"network": [jaxrl.MLP((2000, 2000))]}}, "100,000 runs need"),

@@ -13,7 +13,7 @@ from jaxrl.experiment import execute
 
 
 def test_progress_in_words():
-    now = jaxrl.Progress(250_000, 1_000_000, 10_000, lambda: 12.5, pd.DataFrame)
+    now = jaxrl.Progress(250_000, 1_000_000, 10_000, 12.5, pd.DataFrame)
     assert str(now) == " 25%  return 12.5  10,000 steps/s  0:01:15 left"
 
 

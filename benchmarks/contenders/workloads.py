@@ -49,20 +49,21 @@ class Workload:
 
 
 _BOTH = ("rejax", "jaxnasium")
+_ALL = ("untuned", *_BOTH)
 _SWEEP = {"cpu_seeds": (1000,), "gpu_seeds": (1000,)}
 
 # fmt: off
 WORKLOADS = {
     "cartpole": Workload(
-        "dqn", "CartPole-v1", _BOTH, (3900, 1900), (2000, 300),
+        "dqn", "CartPole-v1", _ALL, (3900, 1900), (2000, 300),
         num_envs=10, hidden=(120, 84), warm_up=1000, target_period=50,
     ),
     "minatar": Workload(
-        "dqn", "Breakout-MinAtar", _BOTH, (1250, 300), (750, 100), cpu_seeds=(1, 8),
+        "dqn", "Breakout-MinAtar", _ALL, (1250, 300), (750, 100), cpu_seeds=(1, 8),
         num_envs=4, hidden=(128,), channels=16, warm_up=1000, target_period=250,
         batch_size=32, buffer_size=100_000,
     ),
-    "ppo": Workload("ppo", "CartPole-v1", _BOTH, (300, 16), (40, 16), num_envs=4, rollout=128),
+    "ppo": Workload("ppo", "CartPole-v1", _ALL, (300, 16), (40, 16), num_envs=4, rollout=128),
     "pqn": Workload(
         "pqn", "CartPole-v1", _BOTH, (80, 6), (30, 4), num_envs=32, rollout=64, minibatches=16,
     ),

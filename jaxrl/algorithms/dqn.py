@@ -18,7 +18,7 @@ from jaxrl.blocks.arguments import explains_misuse
 from jaxrl.blocks.configs import ReplayConfig, bind
 from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.layers import Dense
-from jaxrl.blocks.networks import flatten
+from jaxrl.blocks.networks import features_of
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
 from jaxrl.blocks.q_heads import HeadConfig
 from jaxrl.blocks.settings import setting
@@ -78,7 +78,7 @@ class QNetwork(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
-        features = flatten(self.torso(inputs))
+        features = features_of(self.torso, inputs)
 
         def layer(name: str, width: int) -> jax.Array:
             output = Dense(math.prod(self.atoms) * width, name=name)(features)

@@ -24,6 +24,7 @@ from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import Box, PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
 from jaxrl.errors import InputError
+from jaxrl.xla.control import scan
 
 
 class Config(dqn.Config):
@@ -122,7 +123,7 @@ def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> T
         return (obs, action), (effect[:, -1], noise < jax.nn.sigmoid(logit))
 
     noise = jax.random.uniform(ending_key, (config.horizon, len(start)))
-    (end, _), (rewards, endings) = jax.lax.scan(step, (jnp.float32(start), first), noise)
+    (end, _), (rewards, endings) = scan(step, (jnp.float32(start), first), noise)
     reward, steps = returns.n_step(rewards, endings, config.gamma)
     return Transition(start, first, reward, end, endings.any(0), jnp.zeros(len(start), bool), steps)
 
@@ -151,7 +152,7 @@ def update(
         return state.replace(agent=dqn.update(update_key, state.agent, imagined, config)[0]), None
 
     keys = jax.random.split(plan_key, config.planning_steps)
-    state, _ = jax.lax.scan(plan, state.replace(agent=agent, model=model), keys)
+    state, _ = scan(plan, state.replace(agent=agent, model=model), keys)
     return state, Metrics(real.loss, real.q_value, real.td_error, fit)
 
 

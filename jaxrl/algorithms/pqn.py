@@ -22,6 +22,7 @@ from jaxrl.blocks.policies import Head
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch, merge_axes
+from jaxrl.xla.control import each
 
 
 class Config(EpsilonConfig, OptimizerConfig, MinibatchConfig):
@@ -94,8 +95,7 @@ def update(
 ) -> tuple[State, Metrics]:
     """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
     shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
-    # A step at a time, because a whole rollout's activations would not fit in the cache.
-    next_value = jax.lax.map(lambda obs: value(state, obs, config), batch.next_obs)
+    next_value = each(lambda obs: value(state, obs, config), batch.next_obs, config.minibatches)
     targets = returns.lambda_returns(batch, next_value, config.gamma, config.td_lambda)
 
     def learn(state: State, samples: tuple[Transition, jax.Array]) -> tuple[State, Metrics]:

@@ -20,6 +20,7 @@ from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import Discrete, PyTree, Spec, batch_shape
 from jaxrl.blocks.transition import Transition, check_episodes
 from jaxrl.errors import InputError
+from jaxrl.xla.control import while_any
 
 
 class Config(EstimatorConfig, EpisodeConfig):
@@ -110,11 +111,14 @@ def update(
     batch = check_episodes(batch, state.spec)
     empty_last = jnp.argsort(~batch.mask.any(0))
     batch = jax.tree.map(lambda x: x[:, empty_last], batch)
-    lengths = batch.mask.sum(0)
+    lengths, first = batch.mask.sum(0), state.updates
     to_go = jnp.pad(returns.to_go(batch.reward, config.gamma), ((0, 1), (0, 0)))
 
-    def learn(_: Any, progress: Any) -> Any:
-        state, time, episode, total = progress
+    def unfinished(progress: Any) -> jax.Array:
+        return progress[0].updates - first < lengths.sum()
+
+    def learn(progress: Any) -> Any:
+        (state, time, episode, total), real = progress, unfinished(progress)
 
         def at(time: jax.Array) -> Transition:
             return jax.tree.map(lambda x: x[time, episode][None], batch)
@@ -126,12 +130,15 @@ def update(
             bootstrap = jnp.where(last.terminated, 0, value(state, last.next_obs, config))
             target += discount * (bootstrap - to_go[time + steps, episode])
         estimate, error = Estimator(state.spec, 1, config).move_toward(
-            state.estimate, at(time).obs, jnp.zeros(1, int), target, None, state.updates
+            state.estimate, at(time).obs, jnp.zeros(1, int), target, real, state.updates
         )
-        state = state.replace(estimate=estimate, updates=state.updates + 1)
+        state = state.replace(estimate=estimate, updates=state.updates + real)
+        total += jnp.where(real, error[0] ** 2 / 2, 0)
         ends = time + 1 == lengths[episode]
-        return state, jnp.where(ends, 0, time + 1), episode + ends, total + error[0] ** 2 / 2
+        return state, jnp.where(ends, 0, time + 1), episode + ends, total
 
-    state, _, _, total = jax.lax.fori_loop(0, lengths.sum(), learn, (state, 0, 0, 0.0))
+    state, _, _, total = while_any(
+        unfinished, learn, (state, jnp.int32(0), jnp.int32(0), jnp.float32(0))
+    )
     error = None if config.true_values is None else value_error(state, config)
     return state, Metrics(total / lengths.sum(), error)

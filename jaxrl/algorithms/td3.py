@@ -22,6 +22,7 @@ from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
 from jaxrl.blocks.twin_critics import Critics, TwinConfig
 from jaxrl.blocks.twin_critics import Fit as Metrics
+from jaxrl.xla.control import when
 
 
 class Config(TwinConfig):
@@ -111,10 +112,7 @@ def update(
             policy=policy, target_policy=target_policy, critics=twin_critics.sync(critics, config)
         )
 
-    due = state.updates % config.policy_delay == 0
-    if jax.default_backend() == "cpu":
-        return jax.lax.cond(due, improve_actor, lambda: state), metrics
-    return optax.tree.where(due, improve_actor(), state), metrics  # `cond` would wait for the host
+    return when(state.updates % config.policy_delay == 0, improve_actor, state), metrics
 
 
 def _network(spec: Spec, config: Config) -> Head:

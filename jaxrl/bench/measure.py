@@ -15,10 +15,10 @@ import optax
 from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
 from jaxrl.envs.adapt import make_task
 from jaxrl.experiment import api, folder, placement, programs
-from jaxrl.experiment.compiling import jit
 from jaxrl.experiment.plan import make_plan
 from jaxrl.experiment.progress import Progress
 from jaxrl.loops.run import Run, make_setup
+from jaxrl.xla.compiling import jit
 
 FORMAT = 1
 SOLVED = 475  # CartPole's threshold

@@ -20,6 +20,7 @@ from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, batch_shape, zeros
 from jaxrl.blocks.transition import Transition, merge_axes
 from jaxrl.errors import InputError
+from jaxrl.xla.control import scan
 
 S = TypeVar("S")
 
@@ -146,7 +147,7 @@ class Estimator(NamedTuple):
         if not self.is_linear or np.size(rollout.reward) == 1:
             state, error = learn(state, samples)
         else:
-            state, error = jax.lax.scan(learn, state, jax.tree.map(lambda x: x[:, None], samples))
+            state, error = scan(learn, state, jax.tree.map(lambda x: x[:, None], samples))
         return state, Metrics(jnp.mean(error**2) / 2, error.reshape(np.shape(rollout.reward)))
 
     @property

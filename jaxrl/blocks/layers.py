@@ -5,9 +5,13 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import optimization_barrier as materialize
 
+from jaxrl.xla.platforms import by_platform
+
 NARROW = 4  # a product of so few terms is cheaper fused with its neighbours than as a library call
+SUMMED = 64  # terms in a convolution that an accelerator sums without a matrix product
 CACHED = 2**14  # transposing more elements than this costs more than the slower kernel does
 
 
@@ -24,8 +28,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self._weights(x.shape[-1])
-        product = _cpu_product if jax.default_backend() == "cpu" else _product
-        product = _rounded_product if self.bfloat16 else product
+        product = _rounded_product if self.bfloat16 else _fast_product
         return (product(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], -1)
 
     @nn.nowrap
@@ -35,13 +38,44 @@ class Dense(nn.Module):
 
 
 class Conv(Dense):
-    """A dense layer over columns of `patches`. Noisy layers tell it from the others by its name."""
+    """An unpadded convolution. Noisy layers tell it from dense ones by its name.
+
+    It takes `[channels, height, width, batch]`. With the batch last, a CPU's inner loops are long
+    however few the channels are.
+    """
+
+    size: int = 3
+    stride: int = 1
 
     @nn.compact
-    def __call__(self, columns: jax.Array) -> jax.Array:
-        kernel, bias = self._weights(len(columns))
-        product = _rounded_product if self.bfloat16 else jnp.dot
-        return product(kernel.T, columns) + bias[:, None]
+    def __call__(self, images: jax.Array) -> jax.Array:
+        kernel, bias = self._weights(self.size**2 * len(images))
+
+        def as_product() -> jax.Array:
+            windows = patches(images, self.size, self.stride)
+            product = _rounded_product if self.bfloat16 else jnp.dot
+            columns = product(kernel.T, windows.reshape(len(windows), -1)) + bias[:, None]
+            return columns.reshape(-1, *windows.shape[1:])
+
+        def as_sum() -> jax.Array:
+            """One kernel. Patches would be a quarter of a small network's memory traffic."""
+            x, size, stride = images.transpose(3, 1, 2, 0)[..., None], self.size, self.stride
+            taps = kernel.reshape(size, size, len(images), -1)
+            rows, columns = (side - size + 1 for side in images.shape[1:3])
+            total = sum(
+                (x[:, i : i + rows : stride, j : j + columns : stride] * taps[i, j]).sum(3)
+                for i, j in np.ndindex(size, size)
+            )
+            return (total + bias).transpose(3, 1, 2, 0)
+
+        if self.bfloat16 or len(kernel) > SUMMED:
+            return as_product()
+        return by_platform(as_product, as_sum)
+
+
+def kept_on_cpu(x: jax.Array) -> jax.Array:
+    """`x`, which a CPU stores as it is. That fixes its layout, but would cost a GPU a kernel."""
+    return by_platform(lambda: materialize(x), lambda: x)
 
 
 def patches(images: jax.Array, kernel: int, stride: int) -> jax.Array:
@@ -64,6 +98,16 @@ def relu(x: jax.Array) -> jax.Array:
 
 
 relu.defjvps(lambda dx, result, x: jnp.where(result > 0, dx, 0))
+
+
+def _fast_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return by_platform(lambda: _cpu_product(x, kernel), lambda: _accelerator_product(x, kernel))
+
+
+def _accelerator_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    if min(kernel.shape) <= NARROW:  # a sum fuses with its neighbours, and a library call does not
+        return (x[:, :, None] * kernel).sum(1)
+    return x @ kernel
 
 
 def _product(x: jax.Array, kernel: jax.Array) -> Any:

@@ -10,6 +10,7 @@ from jaxrl.blocks.configs import RolloutConfig
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree
 from jaxrl.errors import InputError
+from jaxrl.xla.control import scan, unrolled
 
 S = TypeVar("S")
 
@@ -48,9 +49,7 @@ def run_epochs(
             jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="promise_in_bounds"), samples),
         )
 
-    state, metrics = jax.lax.scan(
-        on_rows, state, orders.reshape(-1, _minibatch_size(count, config))
-    )
+    state, metrics = scan(on_rows, state, orders.reshape(-1, _minibatch_size(count, config)))
     return state, jax.tree.map(jnp.mean, metrics)
 
 
@@ -73,7 +72,7 @@ def shuffles(key: jax.Array, rows: int, count: int) -> jax.Array:
             coin = (coin ^ coin >> 15) * jnp.uint32(odd)
         return jnp.where(coin >> 31 == 1, partner, position), None
 
-    return jax.lax.scan(swap, jnp.broadcast_to(jnp.arange(count), (rows, count)), rounds)[0]
+    return unrolled(swap, jnp.broadcast_to(jnp.arange(count), (rows, count)), rounds)[0]
 
 
 def _minibatch_size(count: int, config: MinibatchConfig) -> int:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.lax import optimization_barrier as materialize
 
-from jaxrl.blocks.layers import Conv, Dense, patches, relu
+from jaxrl.blocks.layers import Conv, Dense, kept_on_cpu, relu
 from jaxrl.blocks.settings import checked_number
 from jaxrl.blocks.spaces import PyTree, Spec
 from jaxrl.errors import InputError, unknown
+from jaxrl.xla.platforms import precise_products
 
 Activation = Literal["relu", "tanh", "silu", "elu"]
 ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
@@ -75,22 +75,26 @@ class ConvNet(nn.Module):
 
     @nn.nowrap
     def _convolve(self, image: jax.Array) -> jax.Array:
-        # With the batch last, inner loops are long however few the channels are.
-        x = materialize(image.reshape(*image.shape[:3], -1).transpose(3, 1, 2, 0))
+        x = kept_on_cpu(image.reshape(*image.shape[:3], -1).transpose(3, 1, 2, 0))
         layers: Any = (self.channels, self.kernel, self.stride)
         for channels, kernel, stride in zip(*layers, strict=True):
             if kernel > min(x.shape[1:3]):
                 raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
-            windows = patches(x, kernel, stride)
-            x = Conv(channels, bfloat16=self.bfloat16)(windows.reshape(len(windows), -1))
-            x = _activate(self, x, axis=0).reshape(channels, *windows.shape[1:])
-        return materialize(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
+            x = Conv(channels, bfloat16=self.bfloat16, size=kernel, stride=stride)(x)
+            x = _activate(self, x.reshape(channels, -1), axis=0).reshape(x.shape)
+        return kept_on_cpu(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
 
 
 def flatten(batch: PyTree) -> jax.Array:
     """A pytree of `[batch, ...]` arrays as one `[batch, features]` matrix."""
     columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(batch)]
     return jnp.concatenate(columns, -1)
+
+
+def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
+    """Any torso's output as `[batch, features]`."""
+    with precise_products():
+        return flatten(torso(inputs))
 
 
 def default_network(spec: Spec) -> nn.Module:

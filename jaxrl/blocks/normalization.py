@@ -10,6 +10,7 @@ from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree
 from jaxrl.blocks.transition import Transition
 from jaxrl.errors import InputError
+from jaxrl.xla.control import recurrence
 
 CLIP = 10.0  # standard deviations
 
@@ -95,9 +96,8 @@ def observe(old: Normalizer, inputs: PyTree, rollout: Transition, config: Config
             f"normalize_rewards needs rollouts of num_envs ({config.num_envs}) environments."
         )
 
-    def accumulate(running: Any, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        running = config.gamma * running + step[0]
-        return jnp.where(step[1], 0, running), running
-
-    running, seen = jax.lax.scan(accumulate, old.running_return, (rollout.reward, rollout.done))
+    kept = jnp.where(jnp.roll(rollout.done, 1, 0), 0.0, config.gamma)
+    rewards = jnp.float32(rollout.reward).at[0].add(config.gamma * old.running_return)
+    seen = recurrence(rewards, kept)
+    running = jnp.where(rollout.done[-1], 0, seen[-1])
     return Normalizer(obs, update(old.returns, seen.ravel()), running)

@@ -11,7 +11,7 @@ from jaxrl.blocks.configs import Config
 from jaxrl.blocks.distributions import Categorical, Distribution, Gaussian
 from jaxrl.blocks.exploration import value_of
 from jaxrl.blocks.layers import Dense
-from jaxrl.blocks.networks import flatten
+from jaxrl.blocks.networks import features_of, flatten
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import Discrete, PyTree, Space, Spec
 
@@ -27,7 +27,7 @@ class Head(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> jax.Array:
-        return Dense(self.outputs, self.kernel_init, name="out")(flatten(self.torso(inputs)))
+        return Dense(self.outputs, self.kernel_init, name="out")(features_of(self.torso, inputs))
 
 
 class Policy(nn.Module):
@@ -40,7 +40,7 @@ class Policy(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> Distribution:
-        space, features = self.space, flatten(self.torso(inputs))
+        space, features = self.space, features_of(self.torso, inputs)
         if isinstance(space, Discrete):
             return Categorical(Dense(space.n, NEAR_ZERO, name="out")(features))
         mean = Dense(math.prod(space.shape), NEAR_ZERO, name="out")(features)
@@ -60,7 +60,7 @@ class ActionValue(nn.Module):
     def __call__(self, inputs: PyTree, action: jax.Array) -> jax.Array:
         space = self.space
         if isinstance(space, Discrete):
-            return value_of(Dense(space.n, name="out")(flatten(self.torso(inputs))), action)
+            return value_of(Dense(space.n, name="out")(features_of(self.torso, inputs)), action)
         unit_action = space.to_unit(action).reshape(len(action), -1)
         leaves = jax.tree.leaves(inputs)
         # A torso that was written for one vector still gets one.
@@ -68,7 +68,7 @@ class ActionValue(nn.Module):
         joined: PyTree = {"obs": inputs, "action": unit_action}
         if is_vector:
             joined = flatten([inputs, unit_action])
-        return Dense(1, name="out")(flatten(self.torso(joined)))[:, 0]
+        return Dense(1, name="out")(features_of(self.torso, joined))[:, 0]
 
 
 class PolicyConfig(Config):

@@ -4,6 +4,7 @@ The ring has a column for each parallel environment and a row for each step, so 
 rows of a column form n-step windows.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -14,19 +15,20 @@ from flax import struct
 
 from jaxrl.blocks import returns, sum_tree
 from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.in_place import put
 from jaxrl.blocks.settings import checked_number, is_traced
-from jaxrl.blocks.spaces import PyTree, Space, Spec, same_structure
+from jaxrl.blocks.spaces import Discrete, PyTree, Space, Spec, same_structure
 from jaxrl.blocks.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
+from jaxrl.xla import packing
+from jaxrl.xla.in_place import put_run
 
 MIN_PRIORITY = 1e-6  # so that every transition can still be drawn
 
 
 class Ring(struct.PyTreeNode):
-    """Stored transitions, flat as `[rows * num_envs, ...]`."""
+    """Stored transitions. `data` shows them, flat as `[rows * num_envs, ...]`."""
 
-    data: Transition
+    table: packing.Packed  # a transition's fields lie side by side, so storing it is one write
     cursor: jax.Array  # the row to write next
     filled: jax.Array  # how many rows hold real transitions
     priorities: sum_tree.Tree | None
@@ -34,6 +36,12 @@ class Ring(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
     rows: int = struct.field(pytree_node=False)
     num_envs: int = struct.field(pytree_node=False)
+    fields: Any = struct.field(pytree_node=False)  # one stored transition's shapes, flattened
+
+    @property
+    def data(self) -> Transition:
+        """A copy of every position, with flat observations and with `bool` ones as bits."""
+        return _read(self, None)
 
     @property
     def size(self) -> jax.Array:
@@ -52,12 +60,13 @@ def init(
     """
     num_envs = checked_number("num_envs", num_envs, int, low=1)
     rows = math.ceil(checked_number("capacity", capacity, int, low=1) / num_envs)
-    example = blank(spec, 1).replace(extras=extras)
-    data = jax.tree.map(
-        lambda x: jnp.zeros((rows * num_envs, *x.shape[1:]), x.dtype), _packed(example, spec)
-    )
+    example = jax.eval_shape(lambda: _packed(blank(spec, 1), spec).replace(extras=extras))
+    shapes, structure = jax.tree.flatten(example)
+    fields = structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in shapes)
+    row = jax.eval_shape(packing.pack, fields[1])
+    table = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape), x.dtype), row)
     priorities = (sum_tree.init(rows * num_envs), jnp.float32(1)) if prioritized else (None, None)
-    return Ring(data, jnp.int32(0), jnp.int32(0), *priorities, spec, rows, num_envs)
+    return Ring(table, jnp.int32(0), jnp.int32(0), *priorities, spec, rows, num_envs, fields)
 
 
 @explains_misuse
@@ -70,22 +79,17 @@ def add(ring: Ring, step: Transition) -> Ring:
         )
     if any(x is not None for x in (step.steps, step.weight, step.next_action)):
         raise InputError("A ring stores plain steps: leave out steps, weight and next_action.")
-    if not same_structure(step.extras, ring.data.extras):
+    like = jax.tree.unflatten(*ring.fields)
+    if not same_structure(step.extras, like.extras):
         raise InputError("extras must match the example that was given to replay.init.")
 
-    start = ring.cursor * ring.num_envs
-    index = start + jnp.arange(ring.num_envs)
-
-    def write(stored: jax.Array, new: jax.Array) -> jax.Array:
-        new = jnp.asarray(new, stored.dtype)
-        if ring.num_envs == 1:
-            return put(stored, index, new)
-        return jax.lax.dynamic_update_slice_in_dim(stored, new, start, 0)
-
+    index = ring.cursor * ring.num_envs + jnp.arange(ring.num_envs)
+    typed = jax.tree.map(lambda kind, x: jnp.asarray(x, kind.dtype), like, _packed(step, ring.spec))
+    new = packing.pack(typed, axes=1)
     if ring.priorities is not None:
         ring = ring.replace(priorities=sum_tree.assign(ring.priorities, index, ring.max_priority))
     return ring.replace(
-        data=jax.tree.map(write, ring.data, _packed(step, ring.spec)),
+        table={name: put_run(x, index, new[name]) for name, x in ring.table.items()},
         cursor=(ring.cursor + 1) % ring.rows,
         filled=jnp.minimum(ring.filled + 1, ring.rows),
     )
@@ -144,10 +148,7 @@ def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Tr
     A window stops at its episode's end and at the newest row. Its rewards are summed with
     discount `gamma`, and `steps` says how long it really was.
     """
-
-    def at(index: jax.Array) -> Transition:
-        return jax.tree.map(lambda x: x.at[index].get(mode="promise_in_bounds"), ring.data)
-
+    at = functools.partial(_read, ring)
     batch = at(index)
     if checked_number("n_step", n_step, int, low=1) > 1:
         if gamma is None:
@@ -183,7 +184,14 @@ def _map_observations(convert: Any, batch: Transition, spec: Spec) -> Transition
 
 
 def _packed(batch: Transition, spec: Spec) -> Transition:
-    return _map_observations(_pack, batch, spec)
+    is_index = isinstance(spec.action, Discrete) and spec.action.n <= 2**24  # exact as a float
+    action = jnp.asarray(batch.action, jnp.float32) if is_index else batch.action
+    return _map_observations(_pack, batch, spec).replace(action=action)
+
+
+def _read(ring: Ring, index: Any) -> Transition:
+    batch = packing.unpack(ring.table, jax.tree.unflatten(*ring.fields), index)
+    return batch.replace(action=batch.action.astype(ring.spec.action.dtype))
 
 
 def _pack(space: Space, x: Any) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.blocks.transition import Transition
+from jaxrl.xla.control import recurrence
 
 
 def powers(gamma: Any, count: int) -> jax.Array:
@@ -35,12 +36,7 @@ def lambda_returns(
 
 def backward(term: jax.Array, factor: jax.Array) -> jax.Array:
     """`x_t = term_t + factor_t * x_{t+1}`, with nothing after the last step."""
-
-    def earlier(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        now = step[0] + step[1] * later
-        return now, now
-
-    return jax.lax.scan(earlier, jnp.zeros(term.shape[1:]), (term, factor), reverse=True)[1]
+    return recurrence(jnp.float32(term), jnp.float32(factor), reverse=True)
 
 
 def n_step(reward: jax.Array, stop: jax.Array, gamma: Any) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.blocks.exploration import value_of
-from jaxrl.blocks.in_place import put
+from jaxrl.xla.in_place import put
 
 FAN_OUT = 16
 

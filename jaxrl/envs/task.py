@@ -1,5 +1,6 @@
 """Any gymnax environment as the loops see it: true shapes, stable dtypes, whole transitions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from gymnax.environments.minatar import MinAsterix
+from gymnax.environments.misc import Snake
 
 from jaxrl.blocks.settings import is_traced
 from jaxrl.blocks.spaces import Box, PyTree, Spec, clip_actions
@@ -15,6 +18,8 @@ from jaxrl.envs.five_values import FiveValueAdapter
 from jaxrl.envs.make import NO_LIMIT
 from jaxrl.envs.wrappers import ActionRepeat, layers, own_reward
 from jaxrl.errors import InputError
+from jaxrl.xla.platforms import by_platform
+from jaxrl.xla.rewrites import without_waits
 
 
 class Envs(NamedTuple):
@@ -88,7 +93,7 @@ class Task(struct.PyTreeNode):
         space = self.spec.action
         applied = clip_actions(space, action)
         obs, state, reward, terminated, truncated, info = self._in_each(
-            self.env.step, key, len(action), envs.state, applied.astype(space.dtype)
+            self._step_one, key, len(action), envs.state, applied.astype(space.dtype)
         )
 
         if self.bounds_unsure:
@@ -110,6 +115,13 @@ class Task(struct.PyTreeNode):
         episodes = Episodes(transition.done, returns, envs.episode_length + 1)
         running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
         return Envs(self._typed(obs), strong(state), *running), transition, episodes
+
+    def _step_one(self, *arguments: Any) -> Any:
+        step = functools.partial(self.env.step, *arguments)
+        if type(layers(self.env)[-1]) not in (MinAsterix, Snake):
+            return step()
+        # One seeks a free slot among eight in a loop, and the other branches to place an apple.
+        return by_platform(step, lambda: without_waits(step, passes=7))
 
     def _bounds_moved(self) -> jax.Array:
         now, (low, high) = self.env.action_space(self.params), cast(Box, self.spec.action).bounds

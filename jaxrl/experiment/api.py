@@ -52,7 +52,7 @@ def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback
     """Train a new plan."""
     _check_callback(callback)
     path = None if out is None else folder.locate(out)
-    placement.check_fit(plan)
+    placement.check_fit(plan, saves=path is not None)
     manifest = folder.describe(plan)
     with contextlib.ExitStack() as stack:
 
@@ -92,7 +92,7 @@ def resume(
         steps = before if steps is None else checked_number("steps", steps, int, low=before)
         manifest["experiment"]["steps"] = steps
         plan = folder.replan(manifest, env, config, sweep)
-        placement.check_fit(plan)
+        placement.check_fit(plan, saves=True)
         processes.on_first(lambda: folder.reopen(path, manifest, extended=steps > before))
         return _execute(plan, manifest, path, progress, callback)
 

@@ -12,11 +12,13 @@ import numpy as np
 import pandas as pd
 
 from jaxrl.errors import InputError, StorageError
+from jaxrl.experiment import migrations
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot, is_key
 from jaxrl.loops.carry import Carry
 from jaxrl.loops.log import Log
 
+FORMAT = 2  # of run folders, and of the checkpoints in them
 INDEX = "checkpoint.json"
 TABLE_FILES = [f"{name}.csv" for name in Tables._fields]
 PARTIAL = ".partial"  # ends the name of anything that is still being written
@@ -40,6 +42,7 @@ def write(path: Path, snapshot: Snapshot, tables: Tables, seconds: dict[str, flo
         arrays.save(partial / "loop", _named(_loop(snapshot.carry, snapshot.log)))
         write_tables(partial, tables)
         index = {
+            "format": FORMAT,
             "reached": snapshot.reached,
             **seconds,
             "scores": {
@@ -84,7 +87,10 @@ def verify(folder: Path, checksums: dict[str, int]) -> None:
 
 def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
     """A verified checkpoint, in the structures of one run's `carry` and `log`."""
-    loop = _restore(path / "loop", _loop(carry, log), resizable="log.")
+    from jaxrl.experiment import arrays
+
+    saved = migrations.loop_arrays(arrays.restore(path / "loop"), index.get("format", 1), carry)
+    loop = _fitted(path, saved, _loop(carry, log), resizable="log.")
     scores = {
         int(step): {name: np.float32(x) for name, x in scores.items()}
         for step, scores in index["scores"].items()
@@ -95,7 +101,9 @@ def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
 
 def read_agents(path: Path, state: Any) -> Any:
     """A checkpoint's train states, stacked, in the structure of one `state`."""
-    return _restore(path / "agents", state)
+    from jaxrl.experiment import arrays
+
+    return _fitted(path, arrays.restore(path / "agents"), state)
 
 
 def write_tables(folder: Path, tables: Tables) -> dict[str, int]:
@@ -141,10 +149,8 @@ def _named(tree: Any) -> dict[str, Any]:
     return {name.replace("/", "_") or "state": x for name, x in named.items() if x.size}
 
 
-def _restore(path: Path, like: Any, resizable: str | tuple[()] = ()) -> Any:
-    from jaxrl.experiment import arrays
-
-    saved, wanted = arrays.restore(path), _named(like)
+def _fitted(path: Path, saved: Any, like: Any, resizable: str | tuple[()] = ()) -> Any:
+    wanted = _named(like)
     for name in saved.keys() | wanted.keys():
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):

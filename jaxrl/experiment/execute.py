@@ -19,6 +19,8 @@ from jaxrl.experiment.plan import Member, Plan
 from jaxrl.experiment.progress import Callback, Progress
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot, Wave
+from jaxrl.loops.carry import Setup
+from jaxrl.xla.control import BLOCK
 
 CHUNK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer Ctrl-C
 
@@ -39,6 +41,12 @@ def stored(path: Path, index: dict[str, Any]) -> Outcome:
     return Outcome(checkpoints.read_tables(path), path, index["reached"], *seconds)
 
 
+def _whole_blocks(steps: float, iteration: int) -> int:
+    """A chunk's length. An accelerator waits for the host in what is left after whole blocks."""
+    unit = iteration * (BLOCK if steps >= BLOCK * iteration else 1)
+    return max(1, int(steps // unit)) * unit
+
+
 class Execution:
     """Trains whatever is left of a plan, and records it in `out` if there is one."""
 
@@ -49,6 +57,7 @@ class Execution:
         self.pool, self.writer = ThreadPoolExecutor(placement.workers()), ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
         self.stop_signal: int | None = None
+        self.recent: dict[int, Any] = {}  # by point, the last two's episodes and total return
         self.steps_done = self.steps_timed = 0
         self.steps_total = len(plan.members) * plan.options.steps
         self.seconds_timed, self.unbilled_compile_seconds = 0.0, 0.0
@@ -68,7 +77,7 @@ class Execution:
     def _run_group(self, group: list[Member]) -> dict[int, Outcome]:
         @functools.cache  # a group that an earlier process finished is never compiled
         def placed() -> Placement:
-            result = placement.place(self.plan, group)
+            result = placement.place(self.plan, group, saves=self.out is not None)
             self.unbilled_compile_seconds += result.compile_seconds
             return result
 
@@ -112,6 +121,11 @@ class Execution:
         self, number: int, members: list[Member], placed: Placement, saved: Any
     ) -> Outcome:
         options, setup = self.plan.options, self.plan.setups[members[0].setting]
+        if len(members) > placed.most_runs:
+            raise placement.TooLargeError(
+                f"This experiment trains {len(members):,} runs at once, and there is memory for "
+                f"{int(placed.most_runs):,}."
+            )
         began = last_save = time.perf_counter()
         before = saved[1] if saved else {"compile_seconds": 0, "run_seconds": 0, "reached": 0}
         compile_seconds = before["compile_seconds"] + self.unbilled_compile_seconds
@@ -121,12 +135,8 @@ class Execution:
             run_seconds = before["run_seconds"] + time.perf_counter() - began
             return {"compile_seconds": compile_seconds, "run_seconds": run_seconds}
 
-        restored = None
-        if saved:
-            path, index = saved
-            carry, log = programs.layout(setup, self.plan.shape(setup))
-            restored = checkpoints.read(path, index, carry, log)
-        wave = Wave(self.plan, members, placed, self.pool, restored)
+        wave = Wave(self.plan, members, placed, self.pool, saved and self._read(setup, *saved))
+        self.recent = {}
         reported, chunk = before["reached"], setup.pace.steps
         while not wave.finished:
             chunk_began, start = time.perf_counter(), wave.reached
@@ -134,7 +144,7 @@ class Execution:
             now = time.perf_counter()
             # Chunk length cannot change a run, so it is free to follow the clock.
             pace = (wave.reached - start) / (now - chunk_began)
-            chunk = max(setup.pace.steps, int(pace * CHUNK_SECONDS))
+            chunk = _whole_blocks(pace * CHUNK_SECONDS, setup.pace.steps)
             self._report(wave, reported, now - began)
             reported = wave.reached
             if self.writing and self.writing.done():
@@ -150,23 +160,28 @@ class Execution:
         self.seconds_timed += time.perf_counter() - began
         return Outcome(result, snapshot.carry.state, wave.reached, **seconds())
 
+    def _read(self, setup: Setup, path: Path, index: dict[str, Any]) -> Snapshot:
+        self._await_write()  # so that the host holds one wave at a time
+        return checkpoints.read(path, index, *programs.layout(setup, self.plan.shape(setup)))
+
     def _report(self, wave: Wave, since: int, wave_seconds: float) -> None:
         new_steps = (wave.reached - since) * len(wave.members)
         self.steps_done += new_steps
         self.steps_timed += new_steps
-        log = functools.cache(wave.log)
-
-        def recent_return() -> float:
-            episodes, returns = log().sums[:, :, 0, :2].sum(0).T
-            latest = np.flatnonzero(episodes)[-2:]
-            return returns[latest].sum() / episodes[latest].sum() if len(latest) else np.nan
-
-        progress = Progress(
+        if not self.callbacks:
+            return
+        log, scores = wave.recent(since)
+        episodes, returns = log.sums[:, :, 0, :2].sum(0).T
+        for point in np.flatnonzero(episodes)[-2:]:
+            self.recent[int(log.ends[0, point])] = episodes[point], returns[point]
+        self.recent = dict(sorted(self.recent.items())[-2:])
+        ended, total = np.sum([(0, 0), *self.recent.values()], 0)
+        progress = Progress(  # it holds nothing of the wave, whose memory a callback would keep
             self.steps_done,
             self.steps_total,
             self.steps_timed / (self.seconds_timed + wave_seconds),
-            recent_return,
-            lambda: tables.curves(wave.members, log(), wave.scores, (since, wave.reached)),
+            total / ended if ended else np.nan,
+            functools.partial(tables.curves, wave.members, log, scores, (since, wave.reached)),
         )
         for callback in self.callbacks:
             callback(progress)

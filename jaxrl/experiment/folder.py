@@ -22,12 +22,11 @@ from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
 from jaxrl.errors import InputError, StorageError
 from jaxrl.experiment import checkpoints, config_file
-from jaxrl.experiment.checkpoints import DamagedError
+from jaxrl.experiment.checkpoints import FORMAT, DamagedError
 from jaxrl.experiment.plan import Plan
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot
 
-FORMAT = 1
 CONFIG, MANIFEST, LOCK = "config.toml", "manifest.json", "lock"
 KEPT_CHECKPOINTS = 2
 PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
@@ -110,6 +109,7 @@ def reopen(folder: Path, manifest: dict[str, Any], extended: bool) -> None:
             "but neither version alone would repeat its numbers exactly.",
             stacklevel=2,
         )
+    manifest["format"] = FORMAT  # which its next checkpoints will have
     manifest.setdefault("resumed_on", []).append(now)
     write_manifest(folder, manifest)
     for name in checkpoints.TABLE_FILES if extended else ():  # they describe the shorter run
@@ -153,10 +153,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
     try:
         manifest = json.loads((folder / MANIFEST).read_text("utf-8-sig"))
-        if manifest["format"] != FORMAT:
+        if manifest["format"] not in range(1, FORMAT + 1):
             raise StorageError(
-                f"{folder} has format {manifest['format']}, and this jaxrl reads format {FORMAT}. "
-                "Upgrade jaxrl."
+                f"{folder} has format {manifest['format']}, and this jaxrl reads formats up "
+                f"to {FORMAT}. Upgrade jaxrl."
             )
         return {**manifest, **{key: manifest[key] for key in ("experiment", "labels", "waves")}}
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxrl.blocks.settings import checked_number, is_traced
 from jaxrl.errors import InputError
-from jaxrl.experiment import kernels
-from jaxrl.experiment.compiling import jit
 from jaxrl.experiment.plan import Shape, signature
 from jaxrl.loops import run
 from jaxrl.loops.carry import EVALUATION, Carry, Setup, stream
 from jaxrl.loops.evaluation import evaluate
 from jaxrl.loops.log import Log
+from jaxrl.xla import kernels
+from jaxrl.xla.compiling import jit
+from jaxrl.xla.platforms import tracing_for
 
 # With a layer this large, handing operations to a spare core gains more than it costs.
 LARGE_LAYER = 2**16
@@ -61,12 +62,26 @@ def nbytes(tree: Any) -> int:
 
 def layout(setup: Setup, shape: Shape) -> tuple[Carry, Log]:
     """The shapes of one run's carry and log, found without compiling."""
-    return _layout(signature(setup), shape)
+    return _layout(signature(setup), shape, jax.local_devices()[0].platform)
 
 
 def compiled(setup: Setup, shape: Shape, width: int, device: Any) -> Programs:
     """Programs for `width` runs. A repeated request neither traces nor compiles again."""
     return _compiled(signature(setup), shape, width, device)
+
+
+def rehearse(programs: Programs, setup: Setup, shape: Shape, width: int, device: Any) -> None:
+    """Run each program briefly, so that a lack of memory shows before waves are fixed."""
+    setups, seeds = jax.device_put((stacked([setup] * width), np.zeros(width, np.uint32)), device)
+    carry, log = programs.start(setups, seeds, np.zeros(shape.points, np.int32))
+    first = np.int32(setup.pace.warm_up)
+    carry, log = programs.advance(setups, carry, log, first, first + np.int32(1))
+    jax.block_until_ready((log, programs.score and programs.score(setups, carry, np.int32(1))))
+
+
+def stacked(setups: list[Setup]) -> Setup:
+    """Setups that share a program, as its argument."""
+    return jax.tree.map(lambda *xs: np.asarray(xs, jax.dtypes.result_type(xs[0])), *setups)
 
 
 @functools.partial(jax.jit, inline=True)  # so that `layout` and `compiled` share one trace
@@ -89,14 +104,16 @@ _SEED, _STEP = jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((), np.
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(setup_signature: Any, shape: Shape) -> tuple[Carry, Log]:
+def _layout(setup_signature: Any, shape: Shape, platform: str) -> tuple[Carry, Log]:
     ends = jax.ShapeDtypeStruct((shape.points,), np.int32)
-    return _start.eval_shape(_abstract(setup_signature), _SEED, ends)
+    with tracing_for(platform):
+        return _start.eval_shape(_abstract(setup_signature), _SEED, ends)
 
 
 @functools.lru_cache(maxsize=64)
 def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Programs:
-    setup, (carry, log) = _abstract(setup_signature), _layout(setup_signature, shape)
+    setup = _abstract(setup_signature)
+    carry, log = _layout(setup_signature, shape, device.platform)
     sharding = jax.sharding.SingleDeviceSharding(device)
     on_cpu = device.platform == "cpu"
     is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
@@ -114,7 +131,8 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         mapped = jit(runs, donate_argnums=() if is_copied else donate, **options)
         return pool.submit(mapped.lower(*placed(each, width), *placed(common)).compile)
 
-    with ThreadPoolExecutor() as pool:  # compiling releases the GIL, so the three overlap
+    # Compiling releases the GIL, so the three overlap.
+    with ThreadPoolExecutor() as pool, tracing_for(device.platform):
         advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
         start = submit(_start, (setup, _SEED), log.ends)
         scoring = functools.partial(_score, shape)

@@ -21,22 +21,20 @@ LINE_SECONDS = 5.0  # between plain lines
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """What a callback receives after each chunk. Steps count over all of this process's runs."""
+    """What a callback receives after each chunk. Steps count over all of this process's runs.
+
+    `recent_return` is the latest training return, as a mean over the runs that are advancing.
+    """
 
     steps_done: int
     steps_total: int
     steps_per_second: float
-    _recent_return: Callable[[], float]
+    recent_return: float
     _curves: Callable[[], pd.DataFrame]
-
-    @property
-    def recent_return(self) -> float:
-        """The latest training return, as a mean over the runs that are advancing."""
-        return self._recent_return()
 
     @functools.cached_property
     def curves(self) -> pd.DataFrame:
-        """The rows of `Result.curves` that this chunk completed. Read it within the callback."""
+        """The rows of `Result.curves` that this chunk completed."""
         return self._curves()
 
     def __str__(self) -> str:

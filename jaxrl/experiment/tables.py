@@ -56,11 +56,12 @@ def curves(
     reached = np.maximum.accumulate(means["step"], axis=1)
     has_row = np.diff(reached, axis=1, prepend=0) > 0
     row_of = np.maximum.accumulate(np.where(has_row, np.arange(len(ends)), 0), axis=1)
-    evaluations = {"eval_return": np.full(reached.shape, np.nan)}
-    for step, scored in scores.items():
-        rows = np.arange(len(members)), row_of[:, np.searchsorted(ends, step)]
+    names = ["eval_return", *next(iter(scores.values()), ())]
+    evaluations = {name: np.full(reached.shape, np.nan) for name in names}
+    for point, scored in zip(np.searchsorted(ends, list(scores)), scores.values(), strict=True):
+        rows = np.arange(len(members)), row_of[:, point]
         for name, values in scored.items():
-            evaluations.setdefault(name, np.full(reached.shape, np.nan))[rows] = values
+            evaluations[name][rows] = values
     run = np.broadcast_to(np.array([member.run for member in members])[:, None], reached.shape)
     # So a row is complete only once the empty points after it have had their evaluations.
     complete = np.maximum(ends, ends[np.maximum(np.searchsorted(ends, reached, "right") - 1, 0)])

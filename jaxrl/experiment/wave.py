@@ -1,7 +1,7 @@
 """Runs that advance together, chunk by chunk, and what the host knows about them."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.blocks.settings import MAX_COUNT
 from jaxrl.experiment import programs
-from jaxrl.experiment.placement import Placement
+from jaxrl.experiment.placement import Placement, on_cpu
 from jaxrl.experiment.plan import Member, Plan
 from jaxrl.experiment.programs import Programs
 from jaxrl.loops.carry import Carry
@@ -50,22 +51,22 @@ class Wave:
         self.members, self._options, self._pool = members, plan.options, pool
         setup = plan.setups[members[0].setting]
         self.ends, evaluated = plan.points(setup)
-        self._evaluations = self.ends[evaluated].tolist()
+        self._evaluations, self._pace = self.ends[evaluated].tolist(), setup.pace
         self.reached = restored.reached if restored else setup.pace.warm_up
         # Extending a run drops its old final evaluation, as the longer run would never have had it.
-        kept = restored.scores.items() if restored else ()
-        self.scores: Scores = {step: x for step, x in kept if step in self._evaluations}
+        kept = restored.scores if restored else {}
+        self.scores: Scores = {step: kept[step] for step in self._evaluations if step in kept}
 
         shape = plan.shape(setup)
         ends = np.pad(self.ends, (0, shape.points - len(self.ends)), "edge")
-        setups = jax.tree.map(_stack, *(plan.setups[member.setting] for member in members))
+        setups = programs.stacked([plan.setups[member.setting] for member in members])
         seeds = np.array([member.seed for member in members], np.uint32)
 
         def load(index: int) -> _Batch:
-            # The last batch is filled up with copies of the last run.
-            rows = np.minimum(
-                index * placement.width + np.arange(placement.width), len(members) - 1
-            )
+            first, stop = index * placement.width, (index + 1) * placement.width
+            rows: Any = slice(first, stop)  # a view, since a restored wave may fill the host
+            if stop > len(members):  # the last batch is filled up with copies of the last run
+                rows = np.minimum(np.arange(first, stop), len(members) - 1)
             slot = index % len(placement.devices)
 
             def put(tree: Any) -> Any:
@@ -94,7 +95,7 @@ class Wave:
 
     def advance(self, steps: int) -> None:
         """Take about `steps` more steps in each run, but stop to make an evaluation."""
-        due = self._evaluations[len(self.scores) :][:1]
+        due = self._evaluations[len(self.scores) : len(self.scores) + 1]
         stop = min([self.reached + steps, self._options.steps, *due])
 
         def train(batch: _Batch) -> Any:
@@ -113,25 +114,37 @@ class Wave:
         if stop in due:
             self.scores[stop] = self._joined(scores)
 
-    def log(self) -> Log:
-        """The runs' logs so far."""
-        return self._fetch(lambda batch: batch.log)
+    def recent(self, since: int) -> tuple[Log, Scores]:
+        """The part of the log and the scores that steps after `since` can have changed."""
+        span = since - self._pace.steps, self.reached + self._pace.steps
+        first, last = np.searchsorted(self.ends, np.clip(span, 0, MAX_COUNT).astype("i4"), "right")
+        window = slice(max(first - 1, 0), last + 1)
+        scores = {x: self.scores[x] for x in self.ends[window].tolist() if x in self.scores}
+        logs = (jax.tree.map(lambda x: np.asarray(x)[:, window], x.log) for x in self._batches)
+        return self._joined(list(logs)), scores
 
     def snapshot(self, whole: bool) -> Snapshot:
         """A copy on the host. Only a `whole` one has the replay and environments to resume from."""
         left_out = {} if whole else {"memory": None, "envs": None}
-        carry = self._fetch(lambda batch: batch.carry.replace(**left_out))
-        return Snapshot(self.reached, carry, self.log(), dict(self.scores))
-
-    def _fetch(self, part: Callable[[_Batch], Any]) -> Any:
-        return self._joined([jax.tree.map(_without_keys, part(batch)) for batch in self._batches])
+        carry, log = self._joined([(x.carry.replace(**left_out), x.log) for x in self._batches])
+        return Snapshot(self.reached, carry, log, dict(self.scores))
 
     def _joined(self, batches: list[Any]) -> Any:
-        return jax.tree.map(lambda *xs: np.concatenate(xs)[: len(self.members)], *batches)
+        return jax.tree.map(functools.partial(_on_host, len(self.members)), *batches)
 
 
-def _stack(*values: Any) -> np.ndarray:
-    return np.asarray(values, jax.dtypes.result_type(values[0]))
+def _on_host(runs: int, *batches: Any) -> np.ndarray:
+    """The batches' first `runs` rows, with no second copy of them all on the way."""
+    parts, width = map(_without_keys, batches), len(batches[0])
+    part = next(parts)
+    if len(batches) == 1 and not on_cpu():  # a CPU's arrays are views, which training overwrites
+        return part[:runs]
+    whole = np.empty((runs, *part.shape[1:]), part.dtype)
+    for first in range(0, runs, width):
+        whole[first : first + width] = part[: runs - first]
+        del part  # before the next one arrives
+        part = next(parts, whole)
+    return whole
 
 
 def is_key(x: Any) -> bool:
@@ -139,7 +152,11 @@ def is_key(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _without_keys(x: jax.Array) -> np.ndarray:
+def _without_keys(x: Any) -> np.ndarray:
+    if isinstance(x, jax.Array) and not on_cpu():
+        x = jax.device_put(
+            x, may_alias=True
+        )  # an array keeps its host copy for as long as it lives
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 

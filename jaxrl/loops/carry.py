@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from jaxrl.algorithms.registry import Algorithm
@@ -120,15 +121,19 @@ def episode_sums(episodes: Episodes) -> jax.Array:
     return jnp.where(episodes.ended[..., None], columns, 0).reshape(-1, 3).sum(0)
 
 
-def count(carry: Carry, report: Report) -> Carry:
-    """Add a report to the run's counters."""
-    history, (ended, returns, lengths) = carry.history, map(jnp.ravel, report.episodes)
+def count(carry: Carry, reports: Report, real: Any) -> tuple[Carry, jax.Array]:
+    """Count the episodes and updates of stacked reports, where they are `real`.
+
+    Also returns those two counters as they stood after each report.
+    """
+    ended, returns, lengths = (x.reshape(len(real), -1) for x in reports.episodes)
+    ended &= real[:, None]
+    history = carry.history
     if history is not None:
-        rows = jnp.where(ended, carry.episodes + jnp.cumsum(ended) - 1, len(history))
-        history = history.at[rows].set(jnp.stack([returns, lengths], 1), mode="drop")
-    return carry.replace(
-        history=history,
-        step=carry.step + report.steps,
-        episodes=carry.episodes + report.episodes.ended.sum(),
-        updates=carry.updates + report.updates,
-    )
+        ranks = jax.lax.associative_scan(jnp.add, jnp.int32(ended.ravel()))  # `cumsum` crashes XLA
+        rows = jnp.where(ended.ravel(), carry.episodes + ranks - 1, len(history))
+        history = history.at[rows].set(jnp.c_[returns.ravel(), lengths.ravel()], mode="drop")
+    added = jnp.stack([ended.sum(1), real * reports.updates], 1)
+    upto = np.tri(len(real), dtype=np.int32)[..., None]
+    totals = jnp.stack([carry.episodes, carry.updates]) + (upto * added).sum(1)
+    return carry.replace(history=history, episodes=totals[-1, 0], updates=totals[-1, 1]), totals

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxrl.blocks.transition import Transition, masked
 from jaxrl.envs.task import Envs, Episodes
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, learn
-from jaxrl.loops.control import while_any
+from jaxrl.xla.control import while_any
 
 
 class _Play(NamedTuple):

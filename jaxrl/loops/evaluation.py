@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl.envs.task import Envs
 from jaxrl.loops.carry import Setup
-from jaxrl.loops.control import while_any
+from jaxrl.xla.control import while_any
 
 
 class _Play(NamedTuple):

@@ -8,8 +8,10 @@ import numpy as np
 from flax import struct
 
 from jaxrl.loops.carry import Carry, Report, episode_sums
+from jaxrl.xla.in_place import put_unread
 
 COUNTERS = ("step", "episodes", "updates")
+FEW_POINTS = 256  # comparing with so many is quicker than bisecting them
 
 
 class Log(struct.PyTreeNode):
@@ -28,18 +30,23 @@ def begin(carry: Carry, ends: Any, names: tuple[str, ...]) -> tuple[Carry, Log]:
     return carry.replace(unlogged=jnp.zeros(3)), Log(jnp.asarray(ends), counters, sums, names)
 
 
-def add(log: Log, carry: Carry, report: Report) -> Log:
-    """Log an iteration, which `carry` has already counted."""
-    point = jnp.sum(log.ends[:-1] <= carry.step - report.steps)
-    metrics = jnp.stack([jnp.float32(report.updates), *(report.metrics[n] for n in log.names)])
-    row = jnp.concatenate([episode_sums(report.episodes), metrics])
-    # Kahan's summation: a plain float32 sum of a million terms can be off by a percent.
-    total, error = jax.lax.dynamic_index_in_dim(log.sums, point, keepdims=False)
-    new_total = total + (row - error)
-    compensated = jnp.stack([new_total, (new_total - total) - (row - error)])
+def add(log: Log, counters: jax.Array, reports: Report, real: Any) -> Log:
+    """Log stacked reports in turn where they are `real`, given the `COUNTERS` after each."""
+    method = "compare_all" if len(log.ends) <= FEW_POINTS else "scan_unrolled"
+    points = jnp.searchsorted(log.ends[:-1], counters[:, 0] - reports.steps, "right", method=method)
+    metrics = [jnp.float32(reports.updates), *(reports.metrics[name] for name in log.names)]
+    rows = jnp.concatenate([jax.vmap(episode_sums)(reports.episodes), jnp.stack(metrics, 1)], 1)
+
+    # Each report has a copy of its point, and all copies of one point get the same additions.
+    latest, (total, error) = log.counters[points], jnp.unstack(log.sums[points], axis=1)
+    for point, after, row, counts in zip(points, counters, rows, real, strict=True):
+        # Kahan's summation: a plain float32 sum of a million terms can be off by a percent.
+        new_total, here = total + (row - error), (counts & (points == point))[:, None]
+        error = jnp.where(here, (new_total - total) - (row - error), error)
+        total, latest = jnp.where(here, new_total, total), jnp.where(here, after, latest)
     return log.replace(
-        counters=jax.lax.dynamic_update_index_in_dim(log.counters, _counters(carry), point, 0),
-        sums=jax.lax.dynamic_update_index_in_dim(log.sums, compensated, point, 0),
+        counters=put_unread(log.counters, points, latest),
+        sums=put_unread(log.sums, points, jnp.stack([total, error], 1)),
     )
 
 

@@ -11,7 +11,7 @@ from jaxrl.blocks import replay, schedules
 from jaxrl.blocks.configs import ReplayConfig
 from jaxrl.envs.task import Episodes
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
-from jaxrl.loops.control import repeat
+from jaxrl.xla.control import repeat, times
 
 
 def pace(setup: Setup) -> Pace:
@@ -26,10 +26,14 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
     """Fill the ring until learning starts, so that iterations need not ask whether it has."""
     config = setup.config
 
-    def warm_up(index: Any, carry: Carry) -> Carry:
-        carry, episodes = _collect(jax.random.fold_in(key, index), carry, setup, carry.step)
-        carry = carry.replace(unlogged=carry.unlogged + episode_sums(episodes))
-        return count(carry, Report(config.num_envs, episodes, 0, {}))
+    def warm_up(carry: Carry, _: Any) -> tuple[Carry, Report]:
+        round_key = jax.random.fold_in(key, carry.step // config.num_envs)
+        carry, episodes = _collect(round_key, carry, setup, carry.step)
+        return carry.replace(step=carry.step + config.num_envs), Report(0, episodes, 0, {})
+
+    def record(carry: Carry, reports: Report, real: Any) -> Carry:
+        sums = jnp.where(real[:, None], jax.vmap(episode_sums)(reports.episodes), 0).sum(0)
+        return count(carry, reports, real)[0].replace(unlogged=carry.unlogged + sums)
 
     _, extras = jax.eval_shape(
         lambda: setup.algorithm.act(key, carry.state, carry.envs.obs, config)
@@ -38,7 +42,7 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
         setup.task.spec, config.buffer_size, config.num_envs, extras, config.prioritized
     )
     rounds = pace(setup).warm_up // config.num_envs
-    return jax.lax.fori_loop(0, rounds, warm_up, carry.replace(memory=ring))
+    return times(rounds, warm_up, record, carry.replace(memory=ring))
 
 
 def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxrl.loops.carry import ACTIONS, Carry, Loop, Pace, Report, Setup, learn, stream
-from jaxrl.loops.control import repeat
+from jaxrl.xla.control import repeat
 
 
 def pace(setup: Setup) -> Pace:

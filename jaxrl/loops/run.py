@@ -22,8 +22,9 @@ from jaxrl.errors import InputError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
 from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
-from jaxrl.loops.control import shared, times
 from jaxrl.loops.log import Log
+from jaxrl.xla.control import recorded, shared, times
+from jaxrl.xla.deferring import deferred
 
 LOOPS = {ReplayConfig: replay.LOOP, RolloutConfig: rollout.LOOP, EpisodeConfig: episodes.LOOP}
 LOG_POINTS = 100
@@ -43,19 +44,7 @@ class Run:
     @explains_misuse
     def __call__(self, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
         """The trained state, and metrics at up to 100 evenly spaced points."""
-        pace = self.setup.pace
-        units, size = (self.steps, 1) if pace.varies else (self.iterations, pace.steps)
-        points = min(LOG_POINTS, units)
-        ends = pace.warm_up + np.arange(1, points + 1) * units // points * size
-        carry, log = begin_log(self.setup, self.init(key), ends.astype(np.int32))
-        carry, log = advance_to(self.setup, carry, log, pace.warm_up, self.steps)
-        metrics = logs.means(log)
-        if pace.varies:  # a long iteration leaves the points that it jumps empty: repeat it there
-            filled = jax.lax.cummax(jnp.where(metrics["step"] > 0, np.arange(points), 0))
-            metrics = {name: column[filled] for name, column in metrics.items()}
-        if carry.history is not None:
-            metrics["episode_returns"], metrics["episode_lengths"] = carry.history.T
-        return carry.state, metrics
+        return deferred(functools.partial(_whole, self.steps), self.setup, key)
 
     @explains_misuse
     def init(self, key: jax.Array, state: Any = None) -> Carry:
@@ -63,7 +52,7 @@ class Run:
 
         Exploration and `decay_steps` start again, so the counters that drive them return to zero.
         """
-        return init(self.setup, key, state)
+        return _deferred_init(self.setup, key, state)
 
     def advance(
         self, carry: Carry, iterations: Any, config: Config | None = None, env_params: Any = None
@@ -176,14 +165,14 @@ def begin_log(setup: Setup, carry: Carry, ends: Any) -> tuple[Carry, Log]:
 
 def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carry, Log]:
     """Run and log `iterations`. With a static count this is a `scan`, and differentiable."""
-    return times(iterations, _logged_iteration(setup, carry.key), (carry, log))
+    return times(iterations, _iteration(setup, carry.key), _record, (carry, log))
 
 
 def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> tuple[Carry, Log]:
     """Take a run from step `start` to step `stop`, or less than an iteration past it."""
     log = log.replace(ends=shared(log.ends))
     if setup.pace.varies:
-        body = _logged_iteration(setup, carry.key)
+        body = recorded(_iteration(setup, carry.key), _record)
         return jax.lax.while_loop(lambda progress: progress[0].step < stop, body, (carry, log))
     # The runs of a `vmap` are in step here. Knowing that, it neither masks nor scatters.
     iteration, step = shared((carry.iteration, carry.step))
@@ -194,21 +183,43 @@ def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> t
     return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
 
 
-def _logged_iteration(setup: Setup, run_key: jax.Array) -> Any:
+def _whole(steps: int, setup: Setup, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
+    pace = setup.pace
+    units, size = (steps, 1) if pace.varies else (setup.iterations(steps), pace.steps)
+    points = min(LOG_POINTS, units)
+    ends = pace.warm_up + np.arange(1, points + 1) * units // points * size
+    carry, log = begin_log(setup, init(setup, key), ends.astype(np.int32))
+    carry, log = advance_to(setup, carry, log, pace.warm_up, steps)
+    metrics = logs.means(log)
+    if pace.varies:  # a long iteration leaves the points that it jumps empty: repeat it there
+        filled = jax.lax.cummax(jnp.where(metrics["step"] > 0, np.arange(points), 0))
+        metrics = {name: column[filled] for name, column in metrics.items()}
+    if carry.history is not None:
+        metrics["episode_returns"], metrics["episode_lengths"] = carry.history.T
+    return carry.state, metrics
+
+
+def _iteration(setup: Setup, run_key: jax.Array) -> Any:
     key = stream(run_key, ITERATIONS)
 
-    def body(progress: tuple[Carry, Log]) -> tuple[Carry, Log]:
+    def body(progress: tuple[Carry, Log], _: Any) -> tuple[tuple[Carry, Log], Any]:
         carry, report = _iterate(setup, progress[0], key)
-        return carry, logs.add(progress[1], carry, report)
+        return (carry, progress[1]), (carry.step, report)
 
     return body
+
+
+def _record(progress: tuple[Carry, Log], outputs: Any, real: Any) -> tuple[Carry, Log]:
+    steps, reports = outputs
+    carry, totals = count(progress[0], reports, real)
+    return carry, logs.add(progress[1], jnp.c_[steps, totals], reports, real)
 
 
 @functools.partial(jax.jit, inline=True)  # so that `begin_log` and `advance` share one trace
 def _iterate(setup: Setup, carry: Carry, key: jax.Array) -> tuple[Carry, Report]:
     key = jax.random.fold_in(key, carry.iteration)
     carry, report = setup.loop.iterate(key, carry, setup)
-    return count(carry, report).replace(iteration=carry.iteration + 1), report
+    return carry.replace(iteration=carry.iteration + 1, step=carry.step + report.steps), report
 
 
 def _summarized(setup: Setup, carry: Carry, iterations: Any) -> tuple[Carry, dict[str, jax.Array]]:
@@ -218,7 +229,9 @@ def _summarized(setup: Setup, carry: Carry, iterations: Any) -> tuple[Carry, dic
     return carry, {name: column[0] for name, column in logs.means(log).items()}
 
 
-_piece, _static_piece = jax.jit(_summarized), jax.jit(_summarized, static_argnums=2)
+_deferred_init = jax.jit(functools.partial(deferred, init), inline=True)
+_piece = jax.jit(functools.partial(deferred, _summarized))
+_static_piece = jax.jit(functools.partial(deferred, _summarized), static_argnums=2)
 
 
 def _shapes(tree: Any) -> Any:

@@ -7,17 +7,15 @@ from typing import Any
 import jax
 
 from jaxrl.errors import InputError
-from jaxrl.experiment import kernels
+from jaxrl.xla import kernels
 
-# Each was measured to help on its back end.
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
-        # Cores go to whole runs. Splitting one run's small operations between them costs time.
-        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    },
+# Each was measured to help on a CPU, and other platforms ignore them.
+COMPILER_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
+    # Cores go to whole runs. Splitting one run's small operations between them costs time.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 
 
@@ -37,8 +35,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     def marked(*arguments: Any, **named: Any) -> Any:
         return function(*arguments, **named)
 
-    marked.__name__, backend = kernels.PROGRAM, jax.default_backend()
-    if backend == "cpu":
-        kernels.register()
-    tuned = COMPILER_OPTIONS.get(backend, {}) | (options.pop("compiler_options", None) or {})
+    marked.__name__ = kernels.PROGRAM
+    kernels.register()
+    tuned = COMPILER_OPTIONS | (options.pop("compiler_options", None) or {})
     return jax.jit(marked, compiler_options=tuned, **options)
