@@ -30,10 +30,11 @@ def epsilon_greedy(key: jax.Array, q: jax.Array, epsilon: Any) -> jax.Array:
     An action whose value is minus infinity is never taken.
     """
     noise = jax.random.uniform(key, (*q.shape[:-1], 1 + q.shape[-1]))
-    best = q.max(-1, keepdims=True)
-    eligible = ((noise[..., :1] < epsilon) & (q > -jnp.inf)) | (q >= best)
-    # A GPU may compute `q` twice with different rounding. If none reaches `best`, the nearest wins.
-    return jnp.where(eligible, noise[..., 1:], q - best).argmax(-1)
+    # A GPU may compute `q` twice with different rounding, so that none equals the maximum.
+    first_best = jnp.arange(q.shape[-1]) == q.argmax(-1, keepdims=True)
+    best = first_best | (q >= q.max(-1, keepdims=True))
+    eligible = ((noise[..., :1] < epsilon) & (q > -jnp.inf)) | best
+    return jnp.where(eligible, noise[..., 1:], -1).argmax(-1)
 
 
 def epsilon_greedy_value(q: jax.Array, epsilon: Any) -> jax.Array:

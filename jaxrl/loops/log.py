@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.loops.carry import Carry, Report, episode_sums
-from jaxrl.xla.in_place import put_unread
+from jaxrl.xla.in_place import put
 
 COUNTERS = ("step", "episodes", "updates")
 FEW_POINTS = 256  # comparing with so many is quicker than bisecting them
@@ -30,24 +30,36 @@ def begin(carry: Carry, ends: Any, names: tuple[str, ...]) -> tuple[Carry, Log]:
     return carry.replace(unlogged=jnp.zeros(3)), Log(jnp.asarray(ends), counters, sums, names)
 
 
-def add(log: Log, counters: jax.Array, reports: Report, real: Any) -> Log:
-    """Log stacked reports in turn where they are `real`, given the `COUNTERS` after each."""
+def add(log: Log, steps: jax.Array, totals: jax.Array, reports: Report, real: Any) -> Log:
+    """Log stacked reports in turn where they are `real`, given the counters after each."""
+    counters = jnp.c_[steps, totals]  # `steps` came apart, as the runs of a `vmap` may share it
     method = "compare_all" if len(log.ends) <= FEW_POINTS else "scan_unrolled"
-    points = jnp.searchsorted(log.ends[:-1], counters[:, 0] - reports.steps, "right", method=method)
+    points = jnp.searchsorted(log.ends[:-1], steps - reports.steps, "right", method=method)
     metrics = [jnp.float32(reports.updates), *(reports.metrics[name] for name in log.names)]
     rows = jnp.concatenate([jax.vmap(episode_sums)(reports.episodes), jnp.stack(metrics, 1)], 1)
 
+    if len(rows) == 1:  # slices, which a CPU's joined kernels can hold, and gathers they cannot
+        sums = _added(jax.lax.dynamic_index_in_dim(log.sums, points[0]), rows[0])
+        return log.replace(
+            counters=jax.lax.dynamic_update_index_in_dim(log.counters, counters, points[0], 0),
+            sums=jax.lax.dynamic_update_index_in_dim(log.sums, sums, points[0], 0),
+        )
     # Each report has a copy of its point, and all copies of one point get the same additions.
-    latest, (total, error) = log.counters[points], jnp.unstack(log.sums[points], axis=1)
+    latest, sums = log.counters[points], log.sums[points]
     for point, after, row, counts in zip(points, counters, rows, real, strict=True):
-        # Kahan's summation: a plain float32 sum of a million terms can be off by a percent.
-        new_total, here = total + (row - error), (counts & (points == point))[:, None]
-        error = jnp.where(here, (new_total - total) - (row - error), error)
-        total, latest = jnp.where(here, new_total, total), jnp.where(here, after, latest)
-    return log.replace(
-        counters=put_unread(log.counters, points, latest),
-        sums=put_unread(log.sums, points, jnp.stack([total, error], 1)),
-    )
+        here = (counts & (points == point))[:, None]
+        latest, sums = (
+            jnp.where(here, after, latest),
+            jnp.where(here[:, None], _added(sums, row), sums),
+        )
+    return log.replace(counters=put(log.counters, points, latest), sums=put(log.sums, points, sums))
+
+
+def _added(sums: jax.Array, row: jax.Array) -> jax.Array:
+    """Kahan's summation: a plain float32 sum of a million terms can be off by a percent."""
+    total, error = sums[:, 0], sums[:, 1]
+    new_total = total + (row - error)
+    return jnp.stack([new_total, (new_total - total) - (row - error)], 1)
 
 
 def means(log: Log) -> dict[str, Any]:

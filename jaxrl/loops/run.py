@@ -212,7 +212,7 @@ def _iteration(setup: Setup, run_key: jax.Array) -> Any:
 def _record(progress: tuple[Carry, Log], outputs: Any, real: Any) -> tuple[Carry, Log]:
     steps, reports = outputs
     carry, totals = count(progress[0], reports, real)
-    return carry, logs.add(progress[1], jnp.c_[steps, totals], reports, real)
+    return carry, logs.add(progress[1], steps, totals, reports, real)
 
 
 @functools.partial(jax.jit, inline=True)  # so that `begin_log` and `advance` share one trace

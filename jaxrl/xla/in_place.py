@@ -19,13 +19,6 @@ def put(stored: jax.Array, index: jax.Array, rows: Any) -> jax.Array:
     return stored.at[index].set(rows, mode="promise_in_bounds")
 
 
-def put_unread(stored: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
-    """`put`, where nothing reads the array again in the same pass of a loop."""
-    if len(index) == 1:
-        return jax.lax.dynamic_update_slice_in_dim(stored, rows, index[0], 0)
-    return put(stored, index, rows)
-
-
 def put_run(stored: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     """`put`, for consecutive positions. Under `vmap`, a GPU would check a slice's bounds apart."""
     if len(index) == 1:
