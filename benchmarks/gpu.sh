@@ -40,6 +40,6 @@ wait $(jobs -p)
 
 timed untuned cartpole ppo --only untuned --seeds $seeds
 timed untuned-minatar minatar --only untuned --seeds $seeds
-timed variants cartpole minatar --variants --seeds "${seeds##* }"
+timed variants cartpole minatar --variants --seeds "$(cut -d " " -f 2 <<<"$seeds")"
 timed peers --only rejax jaxnasium evosax plain_jax
 exit 0

@@ -192,6 +192,7 @@ COLUMNS = (
     "workload | seeds | contender | steps/s | spread (runs) | compile s | updates | parameters | "
     "over fastest peer | jaxrl_train over this"
 )
+HEADER = f"| {COLUMNS} |\n" + "|---" * len(COLUMNS.split("|")) + "|"
 
 
 def line(row: Row) -> str:
@@ -224,7 +225,7 @@ def report(rows: list[Row], machine: Row, jobs: int) -> str:
         *(["jaxrl_train used every device, the others one."] if machine["devices"] > 1 else []),
         *(f"{x['contender']}, {x['workload']}: {x['note']}." for x in rows if x.get("note")),
     ]
-    table = [f"| {COLUMNS} |", "|---" * len(COLUMNS.split("|")) + "|", *map(line, rows)]
+    table = [HEADER, *map(line, rows)]
     about = ", ".join(f"{name} {value}" for name, value in machine.items() if value)
     return "\n".join([about, "", *table, "", *(f"- {note}" for note in dict.fromkeys(notes))])
 
@@ -282,6 +283,7 @@ def main(args: argparse.Namespace) -> int:
             args.json.write_text(json.dumps({**about, "rows": rows}, indent=1))
 
     save()
+    print(HEADER, file=sys.stderr, flush=True)
     waiting = [row for row in rows if "error" not in row]
     for first in range(0, len(waiting), args.jobs):
         group = [Contender(row, args) for row in waiting[first : first + args.jobs]]

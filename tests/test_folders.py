@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import jax
+import numpy as np
 import pandas as pd
 import pytest
 from probes import assert_close, assert_same
@@ -15,7 +16,7 @@ from test_sweeps import TABULAR, assert_same_result, train
 
 import jaxrl
 from jaxrl import InputError, StorageError, presets, q_learning
-from jaxrl.experiment import checkpoints, folder, placement
+from jaxrl.experiment import arrays, checkpoints, folder, placement
 from jaxrl.experiment.plan import make_plan
 
 LAST, EARLIER = "waves/0000/0000000200", "waves/0000/0000000100"
@@ -56,6 +57,24 @@ def test_a_folder_holds_plain_tables_and_says_what_made_it(out, original):
 def test_resuming_a_finished_folder_compiles_and_trains_nothing(out, original, monkeypatch):
     monkeypatch.delattr(placement, "place")
     assert_same_result(jaxrl.resume(out, progress=False), original[1])
+
+
+@pytest.mark.parametrize("name", ["dqn[64,64]", "a\\b", "c*?%20# č"])
+def test_any_path_holds_a_run(name, original, tmp_path):
+    train(TABULAR, seeds=2, sweep={"gamma": [0.5, 1]}, steps=100, out=tmp_path / name)
+    jaxrl.resume(tmp_path / name, 200, progress=False)
+    assert_same_result(jaxrl.load(tmp_path / name), original[1])
+    assert [x.name for x in tmp_path.iterdir()] == [name]
+
+
+def test_any_state_is_stored_whole(tmp_path):
+    state = {
+        "file": np.ones((1, 2), jax.numpy.bfloat16),
+        "a.b": np.zeros(1),
+        "a": {"b": np.ones(1)},
+    }
+    arrays.save(tmp_path / "agents.npz", checkpoints._named(state))
+    assert_same(checkpoints.read_agents(tmp_path, jax.tree.map(lambda x: x[0], state)), state)
 
 
 def test_nothing_is_ever_overwritten(out):
@@ -99,7 +118,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(out, original):
     assert_same_result(jaxrl.resume(out, progress=False), longer)
 
 
-@pytest.mark.parametrize("part", ["agents", "loop", "curves.csv", "checkpoint.json"])
+@pytest.mark.parametrize("part", ["agents.npz", "loop.npz", "curves.csv", "checkpoint.json"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(out, original, part):
     flip(out / LAST / part)
     with pytest.warns(UserWarning, match="0000000200 is damaged"):
@@ -108,7 +127,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(out, original, part):
 
 
 def test_with_no_good_checkpoint_the_remedy_in_the_message_works(out, original):
-    flip(out / LAST / "loop"), flip(out / EARLIER / "loop")
+    flip(out / LAST / "loop.npz"), flip(out / EARLIER / "loop.npz")
     with pytest.warns(UserWarning), pytest.raises(StorageError, match=r"delete .*0000 and resume"):
         jaxrl.resume(out, progress=False)
     shutil.rmtree(out / "waves/0000")
@@ -116,7 +135,7 @@ def test_with_no_good_checkpoint_the_remedy_in_the_message_works(out, original):
 
 
 def test_an_older_or_damaged_agent_never_stands_in_for_the_final_one(out):
-    flip(out / LAST / "agents")
+    flip(out / LAST / "agents.npz")
     with pytest.raises(StorageError, match="is damaged"):
         jaxrl.load(out).state(0)
     shutil.rmtree(out / LAST)
@@ -143,7 +162,7 @@ def test_changed_tables_are_noticed_and_written_again(out, original):
 
 @pytest.mark.parametrize(
     "text, message",
-    [('{"format": 2}', "format 2.*Upgrade"), ('{"format": 1}', "damaged"), ("{", "damaged")],
+    [('{"format": 3}', "format 3.*Upgrade"), ('{"format": 1}', "damaged"), ("{", "damaged")],
 )
 def test_a_manifest_of_another_format_or_a_broken_one(out, text, message):
     (out / "manifest.json").write_text(text)

@@ -135,16 +135,60 @@ def test_an_extended_run_is_the_longer_run(experiment, tmp_path):
         jaxrl.resume(tmp_path, 100, **code(experiment))
 
 
-def test_a_stopped_extension_does_not_pass_for_finished(tmp_path):
-    def crash(now):
-        raise RuntimeError
+def crash(now):
+    raise RuntimeError("in a callback")
 
-    assert train(EPISODIC, steps=93, out=tmp_path).steps > 94  # its last episodes went past both
+
+@EXPERIMENTS
+def test_a_result_stays_until_its_extension_ends_and_the_old_count_returns_to_it(
+    experiment, tmp_path
+):
+    options, calls = (
+        {"progress": False, "checkpoint_seconds": 0, **code(experiment)},
+        iter(range(4)),
+    )
+    short = train(experiment, seeds=2, steps=93, eval_every=70, out=tmp_path)
+    with pytest.raises(StopIteration):  # after several checkpoints
+        jaxrl.resume(tmp_path, 20_000, callback=lambda _: next(calls), **options)
+    assert_same_result(jaxrl.load(tmp_path, **code(experiment)), short)
+    assert_same_result(jaxrl.resume(tmp_path, 93, **options), short)
+    assert_same_result(jaxrl.resume(tmp_path, **options), short)
+
+    step = int(checkpoints(tmp_path)[-1][5:])  # an abandoned checkpoint, without a final score
+    expected = train(experiment, seeds=2, steps=step, eval_every=70)
+    assert_same_result(jaxrl.resume(tmp_path, step, **options), expected)
+
+
+def test_an_error_in_a_callback_comes_after_a_checkpoint(tmp_path):
+    with pytest.raises(RuntimeError, match="in a callback"):
+        train(DQN, out=tmp_path, callback=crash)
+    assert jaxrl.load(tmp_path).runs["steps"].tolist() == [20]
     with pytest.raises(RuntimeError):
-        jaxrl.resume(tmp_path, 94, progress=False, callback=crash, **code(EPISODIC))
-    assert not (tmp_path / "runs.csv").exists()
-    with pytest.raises(InputError, match="1 runs are unfinished"):
-        jaxrl.load(tmp_path).table()
+        jaxrl.resume(tmp_path, 500, progress=False, callback=crash)
+    assert_same_result(jaxrl.resume(tmp_path, progress=False), train(DQN, steps=500))
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+def test_a_hangup_or_a_schedulers_warning_saves_first(number, tmp_path):
+    before = signal.signal(number, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            train(DQN, out=tmp_path, callback=lambda _: signal.raise_signal(number))
+        assert signal.getsignal(number) == signal.SIG_DFL
+    finally:
+        signal.signal(number, before)
+    assert checkpoints(tmp_path) == ["0000/0000000020"]
+
+
+def test_a_closed_pipe_saves_and_ends_quietly(tmp_path):
+    script = "import sys; from jaxrl.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    job = "train", "q-learning", "--env", "DynaMaze-textbook", "--steps", 200, "--out"
+    unread, unwatched = python(script, *job, tmp_path / "a"), python(script, *job, tmp_path / "b")
+    unread.stdout.close(), unwatched.stderr.close()
+    assert (unread.wait(120), unwatched.wait(120)) == (141, 141)
+    assert "Error" not in unread.stderr.read()
+    assert jaxrl.load(tmp_path / "a").unfinished == 0
+    assert checkpoints(tmp_path / "b") == ["0000/0000000001"]
 
 
 def test_a_callback_sees_every_row_whole_however_short_the_chunks(monkeypatch):

@@ -2,6 +2,8 @@
 
 import random
 import re
+import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -124,6 +126,14 @@ def test_a_program_that_holds_much_data_is_left_as_it_is():
         return jax.lax.fori_loop(0, 9, lambda _, i: jnp.int32(jnp.asarray(data)[i] * 99), i)
 
     assert jaxrl.jit(walk)(np.int32(3)) == jax.jit(walk)(np.int32(3))
+
+
+def test_the_pass_is_in_the_caches_key_and_can_be_turned_off():
+    source = Path(kernels.__file__).read_bytes()
+    assert f"{zlib.crc32(source):08x}" in jaxrl.jit(jnp.sin).lower(1.0).as_text()
+    config = jaxrl.dqn.Config(network=jaxrl.MLP(()), buffer_size=100, learning_starts=0)
+    plan = make_plan("CartPole-v1", config, steps=100, eval_episodes=0, join_kernels=False)
+    assert ".joined" not in placement.place(plan, plan.members).programs[0].advance.as_text()
 
 
 def test_jit_passes_on_the_options_of_jax():

@@ -58,19 +58,12 @@ def test_a_preset_stretches_however_it_is_passed_but_keeps_changed_schedules():
     assert (config.decay_steps, config.epsilon_steps) == (10 * own.config.decay_steps, 123)
 
 
-def test_parameters_cannot_silently_outgrow_the_action_bounds():
-    env, params = jaxrl.make_env("Pendulum-v1", {"max_steps_in_episode": 2})
-    config = jaxrl.a2c.Config(network=jaxrl.MLP(()), num_envs=1, rollout_length=2)
-
-    def train_return(torque):
-        run = jaxrl.make_train((env, params.replace(max_torque=torque)), config, 2)
-        return run(key())[1]["train_return"][0]
-
-    same, wider = jax.jit(jax.vmap(train_return))(jnp.array([2.0, 8.0]))
-    assert np.isfinite(same) and np.isnan(wider)
-    run = jaxrl.make_train((env, params), config, 2)
-    with pytest.raises(InputError, match="bounds"):
-        run.advance(jax.eval_shape(run.init, key()), 1, env_params=params.replace(max_torque=8.0))
+def test_actions_follow_the_bounds_of_new_parameters():
+    env, params = jaxrl.make_env("Pendulum-v1")
+    config = jaxrl.td3.Config(network=jaxrl.MLP(()), learning_starts=0, exploration_std=9)
+    run = jaxrl.make_train((env, params), config, 50)
+    carry, _ = run.advance(run.init(key()), 1, env_params=params.replace(max_torque=8.0))
+    assert jnp.abs(carry.envs.state.last_u).tolist() == [8]
 
 
 def test_gymnax_wrappers_that_keep_observations_keep_the_spec():

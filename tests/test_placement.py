@@ -130,6 +130,27 @@ def test_a_wave_that_is_saved_must_fit_the_host_too(saves, width, monkeypatch):
     assert card.place(monkeypatch, 2_048, saves=saves, buffer_size=250_000)[0] == width
 
 
+@only_on_cpu
+def test_a_checkpoints_copy_counts_toward_memory_gib(tmp_path):
+    config = DQN["config"].replace(buffer_size=2 * 10**7)
+    with pytest.raises(InputError, match=r"checkpoint's copy, needs about 1\.79 GiB"):
+        train(DQN, config=config, memory_gib=1, out=tmp_path)
+
+
+@only_on_cpu
+def test_a_resume_names_only_remedies_that_it_has(tmp_path):
+    train(DQN, seeds=16, out=tmp_path)
+    for changes, remedy in [
+        ({"steps": 10**9}, "can be extended to 5,000,000 steps"),
+        ({"steps": 500, "memory_gib": 1e-6}, "Resume with more memory"),
+        ({"steps": 500, "memory_gib": 1e-4}, "16 runs at once.*Resume with more memory"),
+    ]:
+        with pytest.raises(InputError, match=remedy) as caught:
+            jaxrl.resume(tmp_path, progress=False, **changes)
+        assert "Raise" not in str(caught.value) and "Lower" not in str(caught.value)
+        assert jaxrl.load(tmp_path).steps == 400
+
+
 def test_a_rehearsal_runs_the_programs_that_train():
     plan = make_plan(DQN["env"], DQN["config"], steps=400, eval_episodes=2)
     setup, shape, device = plan.setups[0], plan.shape(plan.setups[0]), jax.devices()[0]
@@ -235,8 +256,8 @@ address = f"127.0.0.1:{port}"
 jax.distributed.initialize(
     address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
 )
-import jaxrl
-from jaxrl.experiment import folder, wave
+import time, jaxrl
+from jaxrl.experiment import folder, processes, wave
 from test_sweeps import TABULAR, train
 
 used, advance = set(), wave.Wave.advance
@@ -256,6 +277,25 @@ try:
     train(TABULAR, seeds=2, out=out + "/another")
 except jaxrl.StorageError as error:
     print(error)
+
+# No collective starts before everyone is there, and none carries more than a piece.
+gather, processes.PIECE = processes.multihost_utils.process_allgather, 1_000
+def checked(piece):
+    assert len(piece) <= 1_000 and time.time() > began + 1
+    return gather(piece)
+began, processes.multihost_utils.process_allgather = time.time(), checked
+data = processes.on_each(lambda: time.sleep(2 * int(index)) or index * (2_500 + 999 * int(index)))
+print(data == ["0" * 2_500, "1" * 3_499])
+class Local(Exception):
+    __reduce__ = None
+for error in ZeroDivisionError("zero"), Local("local"):
+    def fail():
+        if index == "1":
+            raise error
+    try:
+        processes.on_each(fail)
+    except Exception as caught:
+        print(str(caught).split()[-1])
 """
 
 
@@ -271,6 +311,9 @@ def test_two_processes_with_two_devices_each_match_one_device(tmp_path):
             assert [x for x in out.splitlines() if "Gloo" not in x and x] == [
                 "2 134 200 200",
                 "full",
+                "True",
+                "zero",
+                "local",
             ]
     finally:
         job[1].kill()

@@ -26,6 +26,13 @@ def test_curves_are_interquartile_means_with_diverged_runs_at_the_worst():
     assert "1 diverged" in figure.get_suptitle()
 
 
+def test_no_panel_shows_a_return_for_a_setting_that_diverged():
+    curves, sensitivity = made_up([2, 4, NAN, NAN], [{"gamma": 0.5}, {"gamma": 1.0}]).plot().axes
+    assert [np.isfinite(line.get_ydata()).any() for line in curves.lines] == [True, False]
+    assert curves.get_legend().texts[1].get_text() == "gamma=1 (2 of 2 diverged)"
+    assert sensitivity.lines[0].get_ydata().tolist() == [3, -np.inf]
+
+
 def test_runs_that_log_at_different_steps_are_interpolated():
     result = made_up([4, 4])
     result.curves["step"] = [100, 200, 150, 250]

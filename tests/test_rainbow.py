@@ -52,7 +52,7 @@ def quantile_loss(quantiles, targets):
 
 
 def test_the_c51_projection():
-    head = dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2).q_head
+    head = dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2).q_head()
     logits = np.log(np.float32([0.1, 0.2, 0.3, 0.4]))[:, None]
     reward, discount = np.float32([0, 0.25, 1, -7, 0]), np.float32([1, 0, 1, 1, 0.5])
     expected = [

@@ -61,12 +61,19 @@ def test_scores_that_are_missing_are_refused_and_not_dropped(scores):
         stats.iqm(scores)
 
 
-def test_a_diverged_run_counts_as_the_experiments_worst():
+def test_a_diverged_run_ranks_last_and_borrows_no_score():
     result = made_up([10, NAN, 2, 4], [{"gamma": 0.999999}, {"gamma": 1.0}])
-    assert result.scores().tolist() == [10, 2, 2, 4]
-    assert result.table()[["runs", "diverged", "iqm"]].values.tolist() == [[2, 1, 6], [2, 0, 3]]
+    assert result.scores().tolist() == [10, -np.inf, 2, 4]
+    assert result.table()[["runs", "diverged", "iqm"]].values.tolist() == [
+        [2, 1, -np.inf],
+        [2, 0, 3],
+    ]
     assert result.steps_to(4).tolist() == [100, np.inf, np.inf, 200]
-    assert "1 of 4 runs diverged, and count as the worst score" in result.summary()
+    assert "1 of 4 runs diverged, and rank below all others" in result.summary()
+    assert "inf" not in result.summary()
+    assert (
+        str(jaxrl.stats.iqm([-np.inf, 2, 4, 8])) == "3 [-inf, 8]"
+    )  # it is in the quarter left out
     assert "0.999999" in result.summary()
     assert "2 of 2 runs diverged, so there is no score" in made_up([NAN, NAN]).summary()
 
@@ -79,10 +86,10 @@ def test_without_evaluation_the_last_training_return_is_the_score():
     assert "evaluation is off" in result.summary()
 
 
-def test_a_comparison_gives_diverged_runs_the_worst_score_of_all():
+def test_a_comparison_ranks_diverged_runs_below_all():
     table = jaxrl.compare({"a": made_up([1, 2, 6]), "b": made_up([NAN, 8, 12])}, threshold=6)
-    assert table["iqm"].tolist() == [3, (1 + 8 + 12) / 3]
-    assert table["p_better"][1] == (0.5 + 3 + 3) / 9
+    assert table["iqm"].tolist() == [3, -np.inf]
+    assert table["p_better"][1] == (0 + 3 + 3) / 9
     assert table[["diverged", "reached"]].values.tolist() == [[0, 1], [1, 2]]
     assert table["median_steps"].tolist() == [np.inf, 200]
 

@@ -10,9 +10,11 @@ import pytest
 from probes import assert_close
 
 import jaxrl
+from jaxrl.experiment import migrations
 
 DATA = Path(__file__).parent / "data"
-behaviour = runpy.run_path(DATA / "store_folders.py")["behaviour"]
+STORING = runpy.run_path(DATA / "store_folders.py")
+behaviour = STORING["behaviour"]
 NAMES = ["dqn", "c51", "ppo", "sac", "cem"]
 
 
@@ -26,6 +28,26 @@ def test_agents_act_and_value_as_they_did(name, stage):
     result = jaxrl.load(DATA / "0.2.0" / f"{name}-{stage}")
     assert result.unfinished == (2 if stage == "half" else 0)
     assert_close(behaviour(result), recorded(f"{name}-{stage}"))
+
+
+@pytest.mark.parametrize("name", STORING["ODD_ENVS"])
+def test_agents_keep_the_reading_of_spaces_and_rewards_that_they_learned_with(name, tmp_path):
+    code = {"env": STORING["ODD_ENVS"][name], "config": STORING["ODD_CONFIG"]}
+    out = shutil.copytree(DATA / "0.2.0" / name, tmp_path / "run")
+    assert_close(behaviour(jaxrl.load(out, **code)), recorded(name), 1e-6)
+    with pytest.warns(match="was trained with"):
+        jaxrl.resume(out, 80, progress=False, **code)
+    assert jaxrl.load(out, **code).setup().task.spec.obs.scale == 255
+
+
+@pytest.mark.parametrize("name", ["dqn[64,64]", "a\\b"])
+def test_a_folder_opens_under_any_name_even_if_a_bracket_cost_it_its_index(name, tmp_path):
+    out = shutil.copytree(DATA / "0.2.0/sac-finished", tmp_path / name)
+    (agents,) = out.glob("waves/*/*/agents")
+    expected = migrations.stored_arrays(agents)
+    (agents / "manifest.ocdbt").unlink()
+    assert_close(migrations.stored_arrays(agents), expected, 0)
+    assert expected["updates"].tolist() == [76, 76]
 
 
 @pytest.mark.parametrize("name", NAMES)

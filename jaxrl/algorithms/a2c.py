@@ -121,7 +121,7 @@ def actor_critic_loss(
     policy_params, critic_params = params
     policy, advantage = config.policy(spec).apply(policy_params, samples.inputs), samples.advantage
     if config.normalize_advantages:
-        advantage = (advantage - advantage.mean()) / jnp.sqrt(advantage.var() + 1e-16)
+        advantage = normalization.standardized_advantages(advantage)
     policy_loss = -jnp.mean(samples.weight * objective(policy.log_prob(samples.action), advantage))
     error = samples.target - config.critic(spec).apply(critic_params, samples.inputs)[:, 0]
     value_loss, entropy = jnp.mean(samples.weight * error**2) / 2, policy.entropy().mean()

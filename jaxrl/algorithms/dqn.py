@@ -20,7 +20,7 @@ from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
 from jaxrl.blocks.layers import Dense
 from jaxrl.blocks.networks import features_of
 from jaxrl.blocks.optimizers import Learner, OptimizerConfig
-from jaxrl.blocks.q_heads import HeadConfig
+from jaxrl.blocks.q_heads import HeadConfig, widened
 from jaxrl.blocks.settings import setting
 from jaxrl.blocks.spaces import PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch
@@ -57,6 +57,7 @@ class State(struct.PyTreeNode):
     opt_state: optax.OptState
     updates: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    value_bound: jax.Array | None = None  # of c51's returns, unless the config sets their range
 
 
 class Metrics(NamedTuple):
@@ -99,13 +100,14 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params = tuple(noisy.with_scales(one, config.noise_scale) for one in params)
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
     opt_state = optimizers.learner(params, config).opt_state
-    return State(params, target_params, opt_state, jnp.int32(0), spec)
+    return State(params, target_params, opt_state, jnp.int32(0), spec, config.first_bound())
 
 
 @explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`, without any noise. Two networks give their mean."""
-    return config.q_head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
+    head = config.q_head(state.value_bound)
+    return head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
 
 
 @explains_misuse
@@ -136,7 +138,7 @@ def outputs(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config)
 
 def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
     """What each network should predict for each sample: `[networks, batch]`, after any atoms."""
-    head = config.q_head
+    head = config.q_head(state.value_bound)
     online = outputs(state.params, state.spec, batch.next_obs, config)
     frozen = outputs(state.target_params, state.spec, batch.next_obs, config)
     choice = head.mean(frozen if config.target == "max" else online).argmax(-1)
@@ -153,7 +155,7 @@ def loss(
     params: PyTree, state: State, batch: Transition, targets: jax.Array, config: Config
 ) -> tuple[jax.Array, Metrics]:
     """The weighted mean penalty on the difference between `targets` and `Q(s, a)`."""
-    head, share = config.q_head, _shares(batch, len(params), config)
+    head, share = config.q_head(state.value_bound), _shares(batch, len(params), config)
     q = value_of(outputs(params, state.spec, batch.obs, config), batch.action)
     if jnp.shape(targets) not in (q.shape, q.shape[-1:]):
         raise InputError(
@@ -183,20 +185,28 @@ def update(
         return loss(_noised(loss_key, params, config), state, batch, targets, config)
 
     grads, metrics = jax.grad(objective, has_aux=True)(state.params)
-    return apply_gradients(state, grads, config), metrics
+    return apply_gradients(state, grads, config, batch), metrics
 
 
-def apply_gradients(state: State, grads: PyTree, config: Config) -> State:
-    """The second half of `update`, for use with a loss of your own."""
+def apply_gradients(
+    state: State, grads: PyTree, config: Config, batch: Transition | None = None
+) -> State:
+    """The second half of `update`, for a loss of your own. c51 fits its range to `batch`."""
+    if state.value_bound is not None:
+        if batch is None:
+            raise InputError("Give apply_gradients the batch too, or set value_min and value_max.")
+        state = state.replace(value_bound=widened(state.value_bound, batch, config.gamma))
     step, updates = config.step_at(state.updates), state.updates + 1
     params, opt_state = optimizers.step(Learner(state.params, state.opt_state), grads, config, step)
     tau = jnp.where(updates % config.target_period == 0, config.tau, 0.0)
     target_params = optax.incremental_update(params, state.target_params, tau)
-    return State(params, target_params, opt_state, updates, state.spec)
+    return state.replace(
+        params=params, target_params=target_params, opt_state=opt_state, updates=updates
+    )
 
 
 def _network(spec: Spec, config: Config) -> QNetwork:
-    return QNetwork(config.torso(spec), spec.num_actions, config.dueling, config.q_head.shape)
+    return QNetwork(config.torso(spec), spec.num_actions, config.dueling, config.q_head().shape)
 
 
 def _noised(key: jax.Array, params: PyTree, config: Config, amount: Any = 1.0) -> PyTree:

@@ -70,7 +70,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     spec = bind(spec, config, Config)
     for name in ("true_values", "state_weights"):
         given = getattr(config, name)
-        if given is not None and spec.obs != Discrete(len(given)):
+        if given is not None and not (isinstance(spec.obs, Discrete) and spec.obs.n == len(given)):
             raise InputError(f"{name} needs a number for each state of a Discrete observation.")
     if config.policy is None and not isinstance(spec.action, Discrete):
         spec.bounded_actions  # noqa: B018  (a uniform policy needs bounds)
@@ -92,13 +92,16 @@ def act(
     if config.policy is None:
         return state.spec.action.sample(key, count), None
     actions = jax.vmap(config.policy)(jax.random.split(key, count), obs)
-    return actions.astype(state.spec.action.dtype), None
+    space = state.spec.action
+    return jnp.int32(actions) - space.start if isinstance(space, Discrete) else jnp.float32(
+        actions
+    ), None
 
 
 def value_error(state: State, config: Config) -> jax.Array:
     """The mean squared distance from `true_values`, weighted by `state_weights`."""
     truth = np.array(config.true_values)
-    errors = truth - value(state, jnp.arange(len(truth)), config)
+    errors = truth - value(state, state.spec.obs.start + jnp.arange(len(truth)), config)
     weights = np.array(config.state_weights or np.ones(len(truth)))
     return (weights / weights.sum() * errors**2).sum()
 

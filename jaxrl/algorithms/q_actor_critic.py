@@ -15,7 +15,7 @@ from jaxrl.blocks.configs import RolloutConfig, bind
 from jaxrl.blocks.optimizers import OptimizerConfig
 from jaxrl.blocks.policies import ActionValue, PolicyConfig
 from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, clip_actions, zeros
+from jaxrl.blocks.spaces import Box, PyTree, Spec, zeros
 from jaxrl.blocks.transition import Transition, check_batch, merge_axes, next_actions
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "update"]
@@ -58,7 +58,8 @@ def action_values(
 ) -> jax.Array:
     """`Q(s, a)` for a batch. An action beyond its bounds has the value of the bound."""
     critic = ActionValue(config.torso(spec), spec.action)
-    return critic.apply(params, config.inputs(spec, obs), clip_actions(spec.action, action))
+    action = spec.action.applied(action) if isinstance(spec.action, Box) else action
+    return critic.apply(params, config.inputs(spec, obs), action)
 
 
 def loss(

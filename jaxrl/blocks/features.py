@@ -152,7 +152,7 @@ def is_finite(spec: Spec) -> bool:
 
 
 def _lowest(space: Space) -> Any:
-    return 0 if isinstance(space, Discrete) else space.bounds[0].astype(np.int32)
+    return space.start if isinstance(space, Discrete) else space.bounds[0].astype(np.int32)
 
 
 def _radices(spec: Spec) -> list[np.ndarray]:
@@ -186,7 +186,9 @@ def _unit(spec: Spec, obs: PyTree) -> jax.Array:
     def scaled(space: Space, x: jax.Array) -> jax.Array:
         # The middle of a state's share of the axis, so that rounding cannot change its group.
         return jnp.ravel(
-            (x + 0.5) / space.n if isinstance(space, Discrete) else (space.to_unit(x) + 1) / 2
+            (x - space.start + 0.5) / space.n
+            if isinstance(space, Discrete)
+            else (space.to_unit(x) + 1) / 2
         )
 
     return jnp.clip(jnp.concatenate(jax.tree.leaves(jax.tree.map(scaled, spec.obs, obs))), 0, 1)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.blocks.layers import Conv, Dense, kept_on_cpu, relu
-from jaxrl.blocks.settings import checked_number
+from jaxrl.blocks.settings import checked_flag, checked_number
 from jaxrl.blocks.spaces import PyTree, Spec
 from jaxrl.errors import InputError, unknown
 from jaxrl.xla.platforms import precise_products
@@ -116,6 +116,8 @@ def _activate(network: MLP | ConvNet, x: jax.Array, axis: int = -1) -> jax.Array
 def _check_layers(network: MLP | ConvNet, *names: str) -> None:
     if network.activation not in ACTIVATIONS:
         raise unknown("activation", network.activation, ACTIVATIONS)
+    for name in ("layer_norm", "bfloat16"):
+        object.__setattr__(network, name, checked_flag(name, getattr(network, name)))
     for name in names:
         sizes = getattr(network, name)
         if not isinstance(sizes, Sequence):

@@ -13,6 +13,7 @@ from jaxrl.errors import InputError
 from jaxrl.xla.control import recurrence
 
 CLIP = 10.0  # standard deviations
+MOST_MEAN = 5.0  # of normalized returns, since a critic is slow to reach larger values
 
 
 class Moments(NamedTuple):
@@ -46,6 +47,14 @@ def standardize(moments: Moments, x: jax.Array) -> jax.Array:
     return jnp.clip((x - moments.mean) / moments.std, -CLIP, CLIP)
 
 
+def standardized_advantages(advantage: jax.Array) -> jax.Array:
+    """With mean 0 and spread 1. Advantages that are all alike, as one alone is, keep their sign."""
+    mean, variance = advantage.mean(), advantage.var()
+    are_alike = variance <= (1e-5 * mean) ** 2  # their differences are rounding
+    spread = jnp.sqrt(jnp.where(are_alike, mean**2, variance) + 1e-16)
+    return jnp.where(are_alike, advantage, advantage - mean) / spread
+
+
 class NormalizerConfig(Config):
     """What a `Normalizer` tracks."""
 
@@ -66,10 +75,11 @@ class Normalizer(NamedTuple):
 
     @property
     def reward_scale(self) -> Any:
-        """What rewards are divided by. Returns that have not varied yet leave them as they are."""
+        """What rewards are divided by. Returns that hardly vary are scaled by their mean."""
         if self.returns is None:
             return 1.0
-        return jnp.where(self.returns.variance > 0, self.returns.std, 1)
+        square = jnp.maximum(self.returns.variance, (self.returns.mean / MOST_MEAN) ** 2)
+        return jnp.sqrt(jnp.where(square > 0, square, 1))
 
     def standardize(self, inputs: PyTree) -> PyTree:
         """A network's inputs, standardized if that is on."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.blocks.features import Aggregation, Fourier, Table, TileCoding
 from jaxrl.blocks.networks import MLP, ConvNet
-from jaxrl.blocks.settings import Settings, field_types
+from jaxrl.blocks.settings import Settings, field_types, typed_float
 from jaxrl.errors import InputError, unknown
 
 NETWORKS: dict[str, Any] = {
@@ -29,7 +29,7 @@ def parse(text: str) -> Any:
         raise InputError(f"A value has at most {MAX_TEXT} characters: {text[:40]}...")
     if text.lower() in WORDS:
         return WORDS[text.lower()]
-    for convert in (int, float, ast.literal_eval):
+    for convert in (int, typed_float, ast.literal_eval):
         try:
             value = convert(text)
         except (ValueError, SyntaxError, TypeError):
@@ -88,12 +88,17 @@ def _read_network(text: str) -> Any:
         raise InputError(example)
     if call[1] not in NETWORKS:
         raise unknown("network", call[1], NETWORKS)
+    source = " ".join((call[1] + (call[2] or "()")).split())
 
     def literal(node: ast.expr) -> Any:
+        if isinstance(node, ast.Tuple | ast.List):
+            return [*map(literal, node.elts)]
+        if isinstance(node, ast.Constant) and isinstance(node.value, float):
+            return parse(source[node.col_offset : node.end_col_offset])
         return parse(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
     try:
-        node: Any = ast.parse(call[1] + (call[2] or "()"), mode="eval").body
+        node: Any = ast.parse(source, mode="eval").body
         keywords = {keyword.arg: literal(keyword.value) for keyword in node.keywords}
         return NETWORKS[call[1]](*map(literal, node.args), **keywords)
     except InputError:

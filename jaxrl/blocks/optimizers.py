@@ -37,6 +37,9 @@ class OptimizerConfig(Settings):
         low=1,
         duration=True,
     )
+    rate_after_decay: float = setting(
+        0.1, doc="The share of it with which any training past decay_steps goes on.", low=0, high=1
+    )
     max_grad_norm: float | None = setting(
         10.0, doc="Gradients are scaled down to this global norm; none for no clipping.", low=1e-12
     )
@@ -45,7 +48,8 @@ class OptimizerConfig(Settings):
         """The share of the learning rate that is left at an environment step."""
         if self.decay_steps is None:
             return 1.0
-        return schedules.linear(1.0, 0.0, self.decay_steps, step)
+        falling = schedules.linear(1.0, 0.0, self.decay_steps, step)
+        return jnp.where(step < self.decay_steps, falling, self.rate_after_decay)
 
     def validate(self) -> None:
         super().validate()

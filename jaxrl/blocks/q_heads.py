@@ -12,7 +12,11 @@ import numpy as np
 import optax
 
 from jaxrl.blocks.settings import Settings, is_traced, setting
+from jaxrl.blocks.transition import Transition
 from jaxrl.errors import InputError
+
+NARROWEST = 1e-5  # half of a range of returns, before any reward
+HORIZON = 1_000
 
 
 class HeadConfig(Settings):
@@ -25,25 +29,60 @@ class HeadConfig(Settings):
         "huber", doc="The penalty on an error, for scalar and quantile heads."
     )
     atoms: int = setting(
-        51, doc="For c51 and quantile: points in a distribution.", low=2, static=True, wiring=True
+        51,
+        doc="For c51 and quantile: points in a distribution.",
+        low=2,
+        high=2**14,
+        static=True,
+        wiring=True,
     )
-    value_min: float = setting(-10.0, doc="For c51: the lowest return that it can represent.")
-    value_max: float = setting(10.0, doc="For c51: the highest.")
+    value_min: float | None = setting(
+        None, doc="For c51: the lowest return. By default it follows the rewards seen."
+    )
+    value_max: float | None = setting(None, doc="For c51: the highest, likewise.")
 
     def validate(self) -> None:
         super().validate()
-        ends = self.value_min, self.value_max
-        if not any(map(is_traced, ends)) and np.any(ends[0] >= ends[1]):
-            raise InputError(f"value_min ({ends[0]}) must be below value_max ({ends[1]}).")
+        low, high = self.value_min, self.value_max
+        if not any(x is None or is_traced(x) for x in (low, high)) and np.any(
+            np.less_equal(high, low)
+        ):  # type: ignore[arg-type]
+            raise InputError(f"value_min ({low}) must be below value_max ({high}).")
 
-    @property
-    def q_head(self) -> "Scalar":
-        """The chosen head's functions."""
-        return {"scalar": Scalar, "c51": C51, "quantile": Quantile}[self.head](self)
+    def first_bound(self) -> jax.Array | None:
+        """What a state knows of the returns at first, if the head needs that."""
+        is_fitted = self.head == "c51" and (self.value_min is None or self.value_max is None)
+        return jnp.float32(NARROWEST) if is_fitted else None
+
+    def q_head(self, bound: Any = None) -> "Scalar":
+        """The chosen head's functions, for returns within a state's `bound` of 0."""
+        if self.head != "c51":
+            return {"scalar": Scalar, "quantile": Quantile}[self.head](self)
+        low, high = (-NARROWEST, NARROWEST) if bound is None else (-bound, bound)
+        low, high = (
+            x if given is None else given
+            for x, given in ((low, self.value_min), (high, self.value_max))
+        )
+        if self.value_max is None:
+            high = jnp.maximum(high, low + NARROWEST * (1 + jnp.abs(low)))
+        elif self.value_min is None:
+            low = jnp.minimum(low, high - NARROWEST * (1 + jnp.abs(high)))
+        return C51(self, low, high)
 
     def error_penalty(self, error: jax.Array) -> jax.Array:
         """The chosen loss."""
         return jnp.asarray(optax.huber_loss(error)) if self.loss == "huber" else error**2
+
+
+def widened(bound: jax.Array, batch: Transition, gamma: Any) -> jax.Array:
+    """A bound that also holds for every return that a batch's rewards allow.
+
+    A reward that does not end its episode may recur for ever. Undiscounted, it may `HORIZON` times.
+    The bound is the same both ways, so that values start near 0, as a scalar head's do.
+    """
+    discount = batch.discount(gamma)
+    most = batch.reward / jnp.where(discount < 1, 1 - discount, 1 / HORIZON)
+    return jnp.maximum(bound, jnp.abs(most).max())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +131,19 @@ class Quantile(_Distribution):
         return tilted.sum(1).mean(0)
 
 
+@dataclasses.dataclass(frozen=True)
 class C51(_Distribution):
     """Logits over evenly spaced returns (Bellemare et al., 2017). Targets are logits too."""
+
+    low: Any
+    high: Any
 
     def mean(self, output: jax.Array) -> jax.Array:
         return (jax.nn.softmax(output, 0) * self._support(output)).sum(0)
 
     def backup(self, next_output: jax.Array, reward: Any, discount: Any) -> jax.Array:
         """Move each atom, and share its probability between the two fixed ones around it."""
-        low, high, last = self.config.value_min, self.config.value_max, len(next_output) - 1
+        low, high, last = self.low, self.high, len(next_output) - 1
         moved = jnp.clip(reward + discount * self._support(next_output), low, high)
         chance, position = jnp.broadcast_arrays(
             jax.nn.softmax(next_output, 0), (moved - low) / (high - low) * last
@@ -116,7 +159,7 @@ class C51(_Distribution):
         return (jnp.exp(target) * (target - jax.nn.log_softmax(output, 0))).sum(0)
 
     def _support(self, like: jax.Array) -> jax.Array:
-        return _leading(jnp.linspace(self.config.value_min, self.config.value_max, len(like)), like)
+        return _leading(jnp.linspace(self.low, self.high, len(like)), like)
 
 
 def _leading(vector: Any, like: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from flax import struct
 
 from jaxrl.blocks import returns, sum_tree
 from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.settings import checked_number, is_traced
+from jaxrl.blocks.settings import checked_flag, checked_number, is_traced
 from jaxrl.blocks.spaces import Discrete, PyTree, Space, Spec, same_structure
 from jaxrl.blocks.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
@@ -65,6 +65,7 @@ def init(
     fields = structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in shapes)
     row = jax.eval_shape(packing.pack, fields[1])
     table = jax.tree.map(lambda x: jnp.zeros((rows * num_envs, *x.shape), x.dtype), row)
+    prioritized = checked_flag("prioritized", prioritized)
     priorities = (sum_tree.init(rows * num_envs), jnp.float32(1)) if prioritized else (None, None)
     return Ring(table, jnp.int32(0), jnp.int32(0), *priorities, spec, rows, num_envs, fields)
 
@@ -191,7 +192,8 @@ def _packed(batch: Transition, spec: Spec) -> Transition:
 
 def _read(ring: Ring, index: Any) -> Transition:
     batch = packing.unpack(ring.table, jax.tree.unflatten(*ring.fields), index)
-    return batch.replace(action=batch.action.astype(ring.spec.action.dtype))
+    is_index = isinstance(ring.spec.action, Discrete)
+    return batch.replace(action=jnp.int32(batch.action)) if is_index else batch
 
 
 def _pack(space: Space, x: Any) -> jax.Array:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import numbers
+import re
 import typing
 from collections.abc import Iterable
 from typing import Any, Literal, Self, dataclass_transform
@@ -16,6 +17,10 @@ import numpy as np
 from jaxrl.errors import InputError, unknown
 
 MAX_COUNT = 2**31 - 1  # counters are int32 on the device
+FLAGS = {
+    **dict.fromkeys(["true", "yes", "on", "1"], True),
+    **dict.fromkeys(["false", "no", "off", "0"], False),
+}
 
 
 def setting(
@@ -95,12 +100,34 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+class Dotted(float):
+    """A number typed like 100.000, whose dot may be a decimal point or may group thousands."""
+
+
+def typed_float(text: str) -> float:
+    """`float(text)`, which remembers whether it is `Dotted`."""
+    return Dotted(text) if re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", text) else float(text)
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    """`value` as a `bool`. Words count by their meaning, whereas Python takes any for true."""
+    word = str(value.item() if isinstance(value, jax.Array) else value).strip().lower()
+    if word not in FLAGS:
+        raise InputError(f"{name} must be true or false, not {value!r}.")
+    return FLAGS[word]
+
+
 def checked_number(
     name: str, value: Any, kind: type, low: float | None = None, high: float | None = None
 ) -> Any:
     """`value` as a Python `int` or `float` within its range. `1e5` counts as a whole number."""
     if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0:
         value = value.item()
+    if kind is int and isinstance(value, Dotted):
+        meant = f"{round(value * 1000)}" + (f" or {int(value)}" if value == int(value) else "")
+        raise InputError(
+            f"{name} must be a whole number, and {value:.3f} is unclear. Write {meant}."
+        )
     wanted = "a whole number" if kind is int else "a finite number"
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not abs(value) < math.inf or (kind is int and value != int(value)):

@@ -13,34 +13,59 @@ from jaxrl.errors import InputError
 
 PyTree = Any
 
+NO_BOUND = 1e30  # environments write "none" as the largest float
+SMALL_COUNT = 32  # bytes that stay below this are counts or kinds, and not intensities
+
 
 @dataclasses.dataclass(frozen=True)
 class Discrete:
-    """The integers 0 to `n - 1`."""
+    """`n` integers from `start`. As actions, `act` and `update` number them from 0 all the same."""
 
     n: int
+    start: int = 0
 
     shape = ()
     dtype = np.dtype(np.int32)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", checked_number("Discrete's n", self.n, int, low=1))
+        object.__setattr__(self, "start", checked_number("Discrete's start", self.start, int))
 
     def sample(self, key: jax.Array, count: int) -> jax.Array:
-        """`count` uniform draws."""
+        """`count` uniform actions."""
         return jax.random.randint(key, (count,), 0, self.n)
+
+    def applied(self, action: Any) -> jax.Array:
+        """An agent's actions as the environment receives them."""
+        return jnp.asarray(action, jnp.int32) + self.start
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Box:
-    """Arrays between bounds. The dtype decides storage: replay packs `bool` into bits."""
+    """Arrays between bounds. The dtype decides storage: replay packs `bool` into bits.
+
+    Attributes:
+        scale: What a network's input is divided by. By default 255 for bytes, unless their bounds
+            show them to be small counts, and otherwise 1.
+        inward: How far inside its bound a policy starts, where an action has only one.
+    """
 
     low: Any
     high: Any
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    scale: float
+    inward: float
 
-    def __init__(self, low: Any, high: Any, shape: Iterable[int], dtype: Any = np.float32) -> None:
+    def __init__(
+        self,
+        low: Any,
+        high: Any,
+        shape: Iterable[int],
+        dtype: Any = np.float32,
+        scale: float | None = None,
+        inward: float = 1,
+    ) -> None:
         if not np.iterable(shape):
             raise InputError(f"A Box's shape is a tuple, such as (4,), not {shape!r}.")
         shape = tuple(int(size) for size in shape)
@@ -52,6 +77,10 @@ class Box:
         )
         if np.any(np.greater(self.low, self.high)):
             raise InputError(f"A Box's low ({low}) must not be above its high ({high}).")
+        highest = np.max(self.high, initial=0)
+        is_bytes = highest >= SMALL_COUNT if highest < NO_BOUND else len(shape) >= 2
+        default = 255 if self.dtype == np.uint8 and is_bytes else 1
+        vars(self).update(scale=default if scale is None else scale, inward=inward)
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -61,9 +90,9 @@ class Box:
 
     @property
     def bounded(self) -> np.ndarray:
-        """Which elements have a finite range. Environments write "none" as the largest float."""
+        """Which elements have a finite range."""
         low, high = self.bounds
-        return (low > -1e30) & (high < 1e30) & (low < high)
+        return (low > -NO_BOUND) & (high < NO_BOUND) & (low < high)
 
     @property
     def radius(self) -> np.ndarray:
@@ -75,8 +104,16 @@ class Box:
         return (x - self._centre) / self.radius
 
     def from_unit(self, x: Any) -> Any:
-        """The inverse of `to_unit`."""
-        return self._centre + x * self.radius
+        """The inverse of `to_unit`, except that 0 lies `inward` of a lone bound."""
+        low, high = self.bounds
+        beside = np.where(low > -NO_BOUND, low + self.inward, high - self.inward).clip(low, high)
+        is_lone = ~self.bounded & ((low > -NO_BOUND) | (high < NO_BOUND)) & (self.inward > 0)
+        return np.where(is_lone, beside, self._centre) + x * self.radius
+
+    def applied(self, action: Any) -> jax.Array:
+        """An agent's actions as the environment receives them: clipped, and whole if need be."""
+        clipped = jnp.clip(action, *self.bounds)
+        return (jnp.round(clipped) if self.dtype.kind in "biu" else clipped).astype(self.dtype)
 
     def sample(self, key: jax.Array, count: int) -> jax.Array:
         """`count` uniform draws."""
@@ -94,6 +131,21 @@ def _hashable_bound(bound: Any, shape: tuple[int, ...]) -> float | tuple[float, 
     except ValueError:
         raise InputError(f"A bound of shape {np.shape(bound)} does not fit {shape}.") from None
     return values[0] if len(set(values)) == 1 else tuple(values)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Combinations(Discrete):
+    """Each array of whole numbers in a box as one action. The last element runs fastest."""
+
+    box: Box = Box(0, 0, ())
+
+    def __init__(self, box: Box) -> None:
+        vars(self).update(box=box, n=int(np.prod(box.bounds[1] - box.bounds[0] + 1)), start=0)
+
+    def applied(self, action: Any) -> jax.Array:
+        low, high = (bound.astype(int).ravel() for bound in self.box.bounds)
+        table = low + np.stack(np.unravel_index(np.arange(self.n), high - low + 1), 1)
+        return jnp.asarray(table.reshape(-1, *self.box.shape), self.box.dtype)[action]
 
 
 Space = Discrete | Box
@@ -156,11 +208,6 @@ class Spec:
         return np.arange(self.num_actions) < np.array(counts)[:, None]
 
 
-def clip_actions(space: Space, action: jax.Array) -> jax.Array:
-    """Actions as the environment receives them."""
-    return jnp.clip(action, *space.bounds) if isinstance(space, Box) else action
-
-
 def same_structure(one: PyTree, other: PyTree) -> bool:
     """Whether two pytrees differ at most in their leaves."""
     structures: list[Any] = [jax.tree.structure(one), jax.tree.structure(other)]
@@ -192,15 +239,15 @@ def batch_shape(
 def encode(spaces: PyTree, obs: PyTree, rescale: bool = False) -> PyTree:
     """Raw observations as a network's float32 input.
 
-    Indices become one-hot and byte images span [0, 1]. `rescale` maps bounded elements to [-1, 1].
+    Indices become one-hot, and bytes span [0, 1]. `rescale` maps bounded elements to [-1, 1].
     """
 
     def encode_leaf(space: Space, x: jax.Array) -> jax.Array:
         if isinstance(space, Discrete):
-            return jax.nn.one_hot(x, space.n)
+            return jax.nn.one_hot(jnp.asarray(x) - space.start, space.n)
         x = jnp.asarray(x, jnp.float32)
         if rescale:
             return space.to_unit(x)
-        return x / 255 if space.dtype == np.uint8 and len(space.shape) >= 2 else x
+        return x if space.scale == 1 else x / space.scale
 
     return jax.tree.map(encode_leaf, spaces, obs)

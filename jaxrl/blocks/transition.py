@@ -127,6 +127,7 @@ def merge_axes(rollout: PyTree) -> PyTree:
 def blank(spec: Spec, *shape: int) -> Transition:
     """Transitions of zeros."""
     obs, action, flag = zeros(spec.obs, *shape), zeros(spec.action, *shape), jnp.zeros(shape, bool)
+    action = action if isinstance(spec.action, Discrete) else jnp.float32(action)  # not yet rounded
     return Transition(obs, action, jnp.zeros(shape), obs, flag, flag)
 
 

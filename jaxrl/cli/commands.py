@@ -20,6 +20,7 @@ from jaxrl.cli import train_flags
 from jaxrl.envs.make import env_names
 from jaxrl.errors import InputError
 from jaxrl.experiment import api, config_file, progress, report
+from jaxrl.experiment.plan import RESUMABLE_OPTIONS
 from jaxrl.experiment.result import Result
 
 CACHE_BYTES = 2**30
@@ -36,9 +37,10 @@ def train(arguments: list[str]) -> None:
 def resume(flags: argparse.Namespace) -> None:
     _prepare(flags)
     steps = None if flags.steps is None else notation.parse(flags.steps)
-    _report(
-        api.resume(flags.folder, steps, progress=not flags.quiet, callback=_logger(flags)), flags
-    )
+    given = {name: getattr(flags, name) for name in RESUMABLE_OPTIONS}
+    options = {name: notation.parse(str(x)) for name, x in given.items() if x is not None}
+    feedback: Any = {"progress": not flags.quiet, "callback": _logger(flags)}
+    _report(api.resume(flags.folder, steps, **feedback, **options), flags)
 
 
 def evaluate(flags: argparse.Namespace) -> None:
@@ -80,7 +82,7 @@ def compare(flags: argparse.Namespace) -> None:
         return
     print(report.format_table(table))
     print("iqm: interquartile mean. p_better: chance of beating a run of the first row.")
-    print("low and high bound 95% intervals. Diverged runs count as the worst score.")
+    print("low and high bound 95% intervals. Diverged runs rank below all others.")
 
 
 def bench(flags: argparse.Namespace) -> None:
@@ -126,17 +128,17 @@ def _logger(flags: argparse.Namespace) -> progress.Callback | None:
 
 
 def _report(result: Result, flags: argparse.Namespace) -> None:
-    if flags.json:
-        totals = ("steps", "updates", "compile_seconds", "run_seconds", "steps_per_second")
-        document = {
-            "runs": _records(result.runs),
-            **{name: getattr(result, name) for name in totals},
-        }
-        print(json.dumps({**document, "backend": jax.default_backend()}))
-    else:
-        print(result.summary())
-    if flags.plot:
-        result.plot(flags.plot)
+    try:
+        print(_as_json(result) if flags.json else result.summary())
+    finally:  # even if nobody is reading
+        if flags.plot:
+            result.plot(flags.plot)
+
+
+def _as_json(result: Result) -> str:
+    totals = ("steps", "updates", "compile_seconds", "run_seconds", "steps_per_second")
+    document = {"runs": _records(result.runs), **{name: getattr(result, name) for name in totals}}
+    return json.dumps({**document, "backend": jax.default_backend()})
 
 
 def _load(folders: list[str]) -> dict[str, Result]:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -38,6 +39,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():  # which puts `showwarning` back afterwards
             warnings.showwarning = lambda message, *_: print(f"jaxrl: {message}", file=sys.stderr)
             commands.COMMANDS[parsed.command](rest if parsed.command == "train" else parsed)
+        sys.stdout.flush()  # so that a closed pipe shows here
+    except BrokenPipeError:
+        for stream in sys.stdout, sys.stderr:  # Python would flush them again, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return 141
     except (InputError, StorageError) as error:
         print(f"jaxrl: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -73,6 +79,11 @@ def _parser() -> Parser:
     resume = command("resume", "Finish or extend the experiment in a run folder.")
     resume.add_argument("folder")
     resume.add_argument("--steps", help="Extend every run to this many steps.")
+    resume.add_argument("--memory-gib", metavar="X", help="Memory to use on each device.")
+    resume.add_argument("--checkpoint-seconds", metavar="X", help="Seconds between checkpoints.")
+    resume.add_argument(
+        "--join-kernels", action=argparse.BooleanOptionalAction, help="jaxrl's CPU compiler pass."
+    )
     add_report_flags(resume)
 
     score = command("eval", "Score a saved policy on new episodes.")

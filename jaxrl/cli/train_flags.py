@@ -161,4 +161,6 @@ def _split(text: str) -> list[str]:
             parts.append("")
         else:
             parts[-1] += character
+    if any(re.fullmatch(r"0\d\d", part) for part in parts[1:]):
+        raise InputError(f"In --sweep, commas separate values, so {text} is unclear. Write 10_000.")
     return parts

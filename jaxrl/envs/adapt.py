@@ -1,5 +1,6 @@
 """From a name or an `(env, params)` pair to a checked `Task`, with the spec that it really has."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,10 +9,11 @@ import numpy as np
 from gymnax.environments import bsuite, environment, minatar, misc
 
 from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import Box, Discrete, PyTree, Space, Spec, zeros
+from jaxrl.blocks.spaces import SMALL_COUNT, Box, PyTree, Space, Spec, zeros
 from jaxrl.blocks.transition import Transition
+from jaxrl.envs import declared
 from jaxrl.envs.finite import known_states
-from jaxrl.envs.make import make_env
+from jaxrl.envs.make import NO_LIMIT, make_env
 from jaxrl.envs.task import Envs, Task
 from jaxrl.envs.wrappers import TRANSPARENT, FrameStack, layers
 from jaxrl.errors import InputError
@@ -40,18 +42,19 @@ def make_task(env: Env) -> Task:
     try:
         with jax.ensure_compile_time_eval():
             declared_obs, action = raw.observation_space(known), raw.action_space(known)
-        action = _action_space(action)
+        action = declared.action_space(action)
         shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
         obs = _observed(raw, action, structure, tuple(shapes))
     except AttributeError as error:
         if error.obj is not None and type(error.obj) is not type(known):
             raise
         raise InputError(f"params are not this environment's: {error}. See make_env.") from error
-    obs = _observation_space(declared_obs, obs, _is_binary(raw))
+    obs = declared.observation_space(declared_obs, obs, _is_binary(raw))
     task = Task(known, raw, Spec(obs, action, known_states(raw, known)))
+    task = _with_true_byte_ranges(task)
     _refuse_inherited_limit(task)
     _refuse_unwrapped_final_observation(task)
-    return task if known is params else task.replace(params=params).watching_bounds()
+    return task if known is params else task.with_params(params)
 
 
 def _checked_pair(pair: Any) -> tuple[Any, Any]:
@@ -64,7 +67,10 @@ def _checked_pair(pair: Any) -> tuple[Any, Any]:
             "env must follow gymnax's interface. Drive a Gymnasium environment from a loop of "
             "your own, with an algorithm's act and update."
         )
-    return env, getattr(env, "default_params", None) if params is None else params
+    params = getattr(env, "default_params", None) if params is None else params
+    if getattr(params, "max_steps_in_episode", NO_LIMIT) is None:
+        params = dataclasses.replace(params, max_steps_in_episode=NO_LIMIT)
+    return env, params
 
 
 def _without_tracers(env: Any, params: Any) -> Any:
@@ -86,7 +92,7 @@ def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) 
 
     def first_step(params: Any) -> Any:
         key = jax.random.key(0)
-        return env.step(key, env.reset(key, params)[1], zeros(action), params)
+        return env.step(key, env.reset(key, params)[1], action.applied(zeros(action)), params)
 
     step = jax.eval_shape(first_step, jax.tree.unflatten(structure, shapes))
     if len(step) == 5:
@@ -103,40 +109,27 @@ def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) 
     return step[0]
 
 
-def _action_space(declared: Any) -> Space:
-    if hasattr(declared, "n"):  # by their attributes, since other suites have their own classes
-        return Discrete(int(declared.n))
-    if hasattr(declared, "low"):
-        return Box(declared.low, declared.high, declared.shape)
-    raise InputError(f"The action space must be gymnax's Discrete or Box, not {declared!r}.")
-
-
-def _observation_space(declared: Any, obs: PyTree, binary: bool) -> PyTree:
-    """Shapes and dtypes come from `obs`. Declarations only supply bounds and counts."""
-    if isinstance(obs, jax.ShapeDtypeStruct):
-        if binary or obs.dtype == bool:
-            return Box(0, 1, obs.shape, bool)
-        if hasattr(declared, "n") and obs.shape == ():
-            return Discrete(int(declared.n))
-        if hasattr(declared, "low") and tuple(declared.shape) == obs.shape:
-            return Box(declared.low, declared.high, obs.shape, obs.dtype)
-        return Box(-np.inf, np.inf, obs.shape, obs.dtype)
-
-    def child(path: Any, part: PyTree) -> PyTree:
-        parts = getattr(declared, "spaces", {})
-        parts = parts if isinstance(parts, dict) else dict(enumerate(parts))
-        by_name = {str(name): space for name, space in parts.items()}
-        return _observation_space(
-            by_name.get(jax.tree_util.keystr(path, simple=True)), part, binary
-        )
-
-    return jax.tree.map_with_path(child, obs, is_leaf=lambda part: part is not obs)
-
-
 def _is_binary(env: Any) -> bool:
     # Exact types, since a subclass may emit anything.
     *wrappers, core = layers(env)
     return type(core) in _BINARY and all(type(x) in (*TRANSPARENT, FrameStack) for x in wrappers)
+
+
+def _with_true_byte_ranges(task: Task) -> Task:
+    """Bytes that are declared to be small go to a network unscaled, so see that they are."""
+
+    def is_small(space: Space) -> bool:
+        return isinstance(space, Box) and space.dtype == np.uint8 and space.scale == 1
+
+    def checked(space: Any, *seen: np.ndarray) -> Space:
+        is_wrong = is_small(space) and np.max(seen, initial=0) >= SMALL_COUNT
+        return Box(0, 255, space.shape, space.dtype) if is_wrong else space
+
+    if not any(map(is_small, jax.tree.leaves(task.spec.obs))):
+        return task
+    step = _first_step(task)[1]
+    obs = jax.tree.map(checked, task.spec.obs, step.obs, step.next_obs)
+    return task.replace(spec=dataclasses.replace(task.spec, obs=obs))
 
 
 def _refuse_inherited_limit(task: Task) -> None:

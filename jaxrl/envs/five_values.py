@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.blocks.settings import checked_number
+from jaxrl.blocks.settings import checked_flag, checked_number
 from jaxrl.envs.wrappers import Step, Wrapper
 from jaxrl.errors import InputError
 
@@ -29,6 +29,8 @@ class FiveValueAdapter(Wrapper):
     resets_on_done: bool
 
     def __post_init__(self) -> None:
+        resets = checked_flag("resets_on_done", self.resets_on_done)
+        object.__setattr__(self, "resets_on_done", resets)
         if self.time_limit is None:
             return
         checked_number("time_limit", self.time_limit, int, low=1)

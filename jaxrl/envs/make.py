@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from gymnax.environments.classic_control import cartpole
 
-from jaxrl.blocks.settings import MAX_COUNT, checked_number, is_traced
+from jaxrl.blocks.settings import MAX_COUNT, checked_flag, checked_number, is_traced
 from jaxrl.envs import textbook
 from jaxrl.envs.wrappers import StickyActions
 from jaxrl.errors import InputError, unknown
 
 NO_LIMIT = MAX_COUNT  # as `max_steps_in_episode`
+MAX_SIZE = 4_096  # of a built-in task's board or count, which its constructor allocates
 
 
 class EnvPair(tuple[Any, Any]):
@@ -59,6 +60,8 @@ def make_env(
         raise InputError(f"{name} downloads data. Pass gymnax.make({name!r}) to allow that.")
     if name not in env_names():
         raise unknown("environment", name, env_names())
+    arguments = _checked_arguments(name, arguments)
+    published_protocol = checked_flag("published_protocol", published_protocol)
     recipe: Any = {"env": name, "env_params": dict(params or {}), "env_arguments": arguments}
     recipe = None if wrappers else {**recipe, "published_protocol": published_protocol}
     if published_protocol:
@@ -78,6 +81,26 @@ def make_env(
     return pair
 
 
+def _checked_arguments(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Constructor arguments in the types of their defaults. gymnax checks few of them."""
+    accepted = inspect.signature(type(_construct(name, _Arguments("[]", {}))[0])).parameters
+
+    def checked(argument: str, value: Any) -> Any:
+        label = f"{name}'s argument {argument}"
+        default = accepted[argument].default if argument in accepted else None
+        if isinstance(default, bool):
+            return checked_flag(label, value)
+        if isinstance(default, int) and not argument.endswith("seed"):
+            return checked_number(label, value, int, min(default, 1), MAX_SIZE)
+        return (
+            checked_number(label, value, type(default))
+            if isinstance(default, int | float)
+            else value
+        )
+
+    return {argument: checked(argument, value) for argument, value in arguments.items()}
+
+
 @dataclasses.dataclass(frozen=True)
 class _Arguments:
     """Constructor arguments as a cache key, although they may hold lists."""
@@ -91,9 +114,10 @@ def _construct(name: str, arguments: _Arguments) -> tuple[Any, Any]:
     with jax.ensure_compile_time_eval():  # a cached object must not hold a caller's tracers
         try:
             return gymnax.make(name, **arguments.values)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, LookupError, AssertionError) as error:
             accepted = inspect.signature(type(gymnax.make(name)[0]))
-            raise InputError(f"Cannot make {name}: {error}. Its arguments: {accepted}.") from error
+            cause = str(error) or f"it refuses {arguments.values}"
+            raise InputError(f"Cannot make {name}: {cause}. Its arguments: {accepted}.") from error
 
 
 def change_params(params: Any, changes: Mapping[str, Any]) -> Any:
@@ -117,12 +141,12 @@ def change_params(params: Any, changes: Mapping[str, Any]) -> Any:
 def _like(params: Any, name: str, value: Any) -> Any:
     """`value` in the type of the parameter that it replaces, so that nothing compiles again."""
     old, label = getattr(params, name), f"Environment parameter {name}"
+    if name == "max_steps_in_episode" and str(value) in ("None", "inf"):
+        value = NO_LIMIT
     if is_traced(value):
         return value
     if isinstance(old, bool):
-        if not isinstance(value, bool | np.bool_):
-            raise InputError(f"{label} must be true or false, not {value!r}.")
-        return bool(value)
+        return checked_flag(label, value)
     if isinstance(old, int | float):
         # A default written as `10` may still be declared a float.
         declared = {field.name: field.type for field in dataclasses.fields(params)}[name]

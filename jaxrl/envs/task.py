@@ -2,24 +2,33 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from gymnax.environments.minatar import MinAsterix
-from gymnax.environments.misc import Snake
+from gymnax.environments import bsuite, minatar, misc
 
 from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import Box, PyTree, Spec, clip_actions
+from jaxrl.blocks.spaces import NO_BOUND, Box, PyTree, Spec
 from jaxrl.blocks.transition import Transition
 from jaxrl.envs.five_values import FiveValueAdapter
 from jaxrl.envs.make import NO_LIMIT
 from jaxrl.envs.wrappers import ActionRepeat, layers, own_reward
-from jaxrl.errors import InputError
 from jaxrl.xla.platforms import by_platform
 from jaxrl.xla.rewrites import without_waits
+
+# gymnax reports these tasks' ends as time limits, where the originals end for good. All but Freeway
+# show the agent the time. Freeway's own timer is 2,500 steps, so a shorter limit is just a limit.
+ENDS_ON_TIME = {
+    bsuite.DiscountingChain: 0,
+    misc.BernoulliBandit: 0,
+    misc.GaussianBandit: 0,
+    misc.MetaMaze: 0,
+    misc.PointRobot: 0,
+    minatar.MinFreeway: 2_500,
+}
 
 
 class Envs(NamedTuple):
@@ -46,12 +55,12 @@ class Task(struct.PyTreeNode):
     env: Any = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
     shared_luck: bool = struct.field(pytree_node=False, default=False)  # one key for all envs
-    bounds_unsure: bool = struct.field(pytree_node=False, default=False)
+    bounds_may_move: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def name(self) -> str:
         """The environment's name, as presets list it."""
-        return str(getattr(self.env, "name", type(self.env).__name__))
+        return str(getattr(self.env, "name", type(layers(self.env)[-1]).__name__))
 
     @property
     def time_limit(self) -> int | None:
@@ -65,21 +74,22 @@ class Task(struct.PyTreeNode):
             return None
         return int(np.ceil(limit))
 
-    def watching_bounds(self) -> "Task":
-        """For parameters that `spec` was not made from, and that must keep its action bounds.
+    def with_params(self, params: Any) -> "Task":
+        """With parameters that `spec` was not made from. Actions stretch to any new bounds."""
+        return self.replace(params=params, bounds_may_move=isinstance(self.spec.action, Box))
 
-        Other bounds are refused. Where that cannot be known yet, they make every reward NaN.
-        """
-        if not isinstance(self.spec.action, Box):
-            return self
-        if any(map(is_traced, jax.tree.leaves(self.params))):
-            return self.replace(bounds_unsure=True)
-        with jax.ensure_compile_time_eval():
-            if self._bounds_moved():
-                raise InputError(
-                    "These parameters change the actions' bounds. Call make_train anew."
-                )
-        return self
+    def applied(self, action: Any) -> jax.Array:
+        """An agent's actions as the environment receives them."""
+        space = self.spec.action
+        if not (self.bounds_may_move and isinstance(space, Box)):
+            return space.applied(action)
+        now, (low, high) = self.env.action_space(self.params), space.bounds
+        stretched = now.low + (space.to_unit(action) + 1) / 2 * (now.high - now.low)
+        shifted = action + jnp.where(low > -NO_BOUND, now.low - low, now.high - high)
+        moved = jnp.where(space.bounded, stretched, shifted)
+        action = jnp.where((now.low == low) & (now.high == high), action, moved)
+        unbounded = Box(-np.inf, np.inf, space.shape, space.dtype)
+        return unbounded.applied(jnp.clip(action, now.low, now.high))
 
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """Start `count` episodes. A world that changes over time starts as it is at `clock`."""
@@ -90,15 +100,11 @@ class Task(struct.PyTreeNode):
 
     def step(self, key: jax.Array, envs: Envs, action: Any) -> tuple[Envs, Transition, Episodes]:
         """Step every environment, and reset those whose episodes end."""
-        space = self.spec.action
-        applied = clip_actions(space, action)
         obs, state, reward, terminated, truncated, info = self._in_each(
-            self._step_one, key, len(action), envs.state, applied.astype(space.dtype)
+            self._step_one, key, len(action), envs.state, self.applied(action)
         )
-
-        if self.bounds_unsure:
-            reward = jnp.where(self._bounds_moved(), jnp.nan, reward)
-            info = {**info, "original_reward": own_reward(reward, info) + 0 * reward}
+        if (shortest := ENDS_ON_TIME.get(type(layers(self.env)[-1]))) is not None:
+            terminated |= truncated & (self.params.max_steps_in_episode >= shortest)
 
         def per_env(x: Any, dtype: Any) -> jax.Array:
             return jnp.asarray(x, dtype).reshape(len(action))
@@ -118,14 +124,10 @@ class Task(struct.PyTreeNode):
 
     def _step_one(self, *arguments: Any) -> Any:
         step = functools.partial(self.env.step, *arguments)
-        if type(layers(self.env)[-1]) not in (MinAsterix, Snake):
+        if type(layers(self.env)[-1]) not in (minatar.MinAsterix, misc.Snake):
             return step()
         # One seeks a free slot among eight in a loop, and the other branches to place an apple.
         return by_platform(step, lambda: without_waits(step, passes=7))
-
-    def _bounds_moved(self) -> jax.Array:
-        now, (low, high) = self.env.action_space(self.params), cast(Box, self.spec.action).bounds
-        return jnp.any((jnp.float32(now.low) != low) | (jnp.float32(now.high) != high))
 
     def _in_each(self, method: Callable[..., Any], key: jax.Array, count: int, *each: Any) -> Any:
         keys, axis = (key, None) if self.shared_luck else (jax.random.split(key, count), 0)

@@ -71,7 +71,7 @@ def _draw(task: Task, one: Envs) -> np.ndarray:
             f"{task.name} cannot be drawn: it has neither render nor image observations."
         )
     image = np.atleast_3d(one.obs)
-    if image.dtype == np.uint8:
+    if task.spec.obs.scale == 255:
         return image if image.shape[-1] == 3 else image[..., [-1, -1, -1]]
     colours = matplotlib.colormaps["tab10"](np.arange(image.shape[-1]) % 10)[:, :3]
     return np.uint8(255 * np.clip(image @ colours, 0, 1))  # type: ignore[return-value]

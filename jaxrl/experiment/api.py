@@ -1,6 +1,7 @@
 """Starting, resuming and opening experiments."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,12 +10,13 @@ from typing import Any
 import jax
 
 from jaxrl.blocks.configs import Config
-from jaxrl.blocks.settings import checked_number
+from jaxrl.blocks.optimizers import OptimizerConfig
+from jaxrl.blocks.settings import checked_flag, checked_number
 from jaxrl.envs.adapt import Env
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, TooLargeError, unknown
 from jaxrl.experiment import folder, placement, processes, tables
 from jaxrl.experiment.execute import Execution, Outcome, stored
-from jaxrl.experiment.plan import Plan, Sweep, make_plan
+from jaxrl.experiment.plan import RESUMABLE_OPTIONS, Plan, Sweep, make_plan
 from jaxrl.experiment.progress import Callback, display
 from jaxrl.experiment.result import Result
 from jaxrl.presets import Preset
@@ -52,7 +54,7 @@ def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback
     """Train a new plan."""
     _check_callback(callback)
     path = None if out is None else folder.locate(out)
-    placement.check_fit(plan, saves=path is not None)
+    processes.on_each(lambda: placement.check_fit(plan, saves=path is not None))
     manifest = folder.describe(plan)
     with contextlib.ExitStack() as stack:
 
@@ -76,12 +78,17 @@ def resume(
     sweep: Sweep | None = None,
     progress: bool = True,
     callback: Callback | None = None,
+    **options: Any,
 ) -> Result:
     """Finish the experiment in a folder, or extend it to more `steps`.
 
     On CPU, with the same versions, the result has the same bits as one that was never stopped. Pass
     `env`, `config` or `sweep` again where they held Python objects, since a folder holds no code.
+    An extension replaces the result only once it ends. Until then, the old `steps` call it off.
+    `options` may change `memory_gib`, `checkpoint_seconds` and `join_kernels`.
     """
+    for name in options.keys() - set(RESUMABLE_OPTIONS):
+        raise unknown("option of resume", name, RESUMABLE_OPTIONS)
     _check_callback(callback)
     path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder
@@ -89,12 +96,29 @@ def resume(
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         manifest = folder.read_manifest(path)
         before = manifest["experiment"]["steps"]
-        steps = before if steps is None else checked_number("steps", steps, int, low=before)
-        manifest["experiment"]["steps"] = steps
-        plan = folder.replan(manifest, env, config, sweep)
-        placement.check_fit(plan, saves=True)
-        processes.on_first(lambda: folder.reopen(path, manifest, extended=steps > before))
-        return _execute(plan, manifest, path, progress, callback)
+        steps = manifest.get("extending_to", before) if steps is None else steps
+        steps = checked_number("steps", steps, int, low=before)
+        try:
+            plan = folder.replan(folder.lasting(manifest, steps), env, config, sweep)
+            plan = dataclasses.replace(plan, options=plan.options.replace(**options))
+            if steps > before:
+                _refuse_spent_rates(plan, before)
+            processes.on_each(lambda: placement.check_fit(plan, saves=True))
+            manifest = processes.on_each(lambda: folder.reopen(path, manifest, steps))[0]
+            processes.on_first(lambda: folder.write_manifest(path, manifest))
+            return _execute(plan, manifest, path, progress, callback)
+        except TooLargeError as error:
+            raise TooLargeError(error.problem, error.on_resume) from None
+
+
+def _refuse_spent_rates(plan: Plan, steps: int) -> None:
+    for config in (setup.config for setup in plan.setups):
+        if isinstance(config, OptimizerConfig) and config.decay(steps) == 0:
+            raise InputError(
+                f"More steps would learn nothing: decay_steps ({config.decay_steps:,}) is spent, "
+                "and rate_after_decay is 0. Train anew with --config and the folder's config.toml, "
+                "and with more steps and decay_steps."
+            )
 
 
 def load(
@@ -118,7 +142,10 @@ def load(
         steps, seconds = manifest["experiment"]["steps"], manifest["finished"]["seconds"]
         agents = {wave: folder.checkpoint(path, wave, steps) for wave in waves}
         return Result(manifest, folder.final_tables(path, manifest), agents, plan, **seconds)
-    saved = {wave: folder.last_good(path, wave) for wave in waves}
+    manifest = folder.lasting(
+        manifest, manifest.get("extending_to", manifest["experiment"]["steps"])
+    )
+    saved = {wave: folder.last_good(path, wave, manifest["experiment"]["steps"]) for wave in waves}
     outcomes = {wave: stored(*found) for wave, found in saved.items() if found}
     if not outcomes:
         raise InputError(f"{path} has no checkpoint yet. Train it with: jaxrl resume {path}")
@@ -137,9 +164,10 @@ def _execute(
     progress: bool,
     callback: Callback | None,
 ) -> Result:
-    with display() if progress else contextlib.nullcontext() as show:
+    with display() if checked_flag("progress", progress) else contextlib.nullcontext() as show:
         callbacks = [one for one in (show, callback) if one is not None]
         outcomes = Execution(plan, manifest, out, callbacks).run()
+    manifest = folder.lasting(manifest, plan.options.steps)
     result = _result(manifest, outcomes, lambda: plan)
     if out is not None:
         seconds = {"compile_seconds": result.compile_seconds, "run_seconds": result.run_seconds}

@@ -1,4 +1,4 @@
-"""One checkpoint of one wave: its arrays in orbax's format, its tables, and their checksums."""
+"""One checkpoint of one wave: its arrays, its tables, and their checksums."""
 
 import json
 import os
@@ -12,13 +12,12 @@ import numpy as np
 import pandas as pd
 
 from jaxrl.errors import InputError, StorageError
-from jaxrl.experiment import migrations
+from jaxrl.experiment import arrays, migrations
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot, is_key
 from jaxrl.loops.carry import Carry
 from jaxrl.loops.log import Log
 
-FORMAT = 2  # of run folders, and of the checkpoints in them
 INDEX = "checkpoint.json"
 TABLE_FILES = [f"{name}.csv" for name in Tables._fields]
 PARTIAL = ".partial"  # ends the name of anything that is still being written
@@ -28,23 +27,20 @@ class DamagedError(StorageError):
     """A checkpoint's files are not the ones that were written."""
 
 
-def write(path: Path, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]) -> None:
+def write(path: Path, snapshot: Snapshot, tables: Tables, facts: dict[str, Any]) -> None:
     """Write a checkpoint whole or not at all: it gets its name only once it is on the disk."""
-    from jaxrl.experiment import arrays  # orbax is slow to import, and most runs save nothing
-
     partial = path.with_name(path.name + PARTIAL)
     for leftover in path.parent.glob("*" + PARTIAL):  # of a process that was killed
         shutil.rmtree(leftover, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
         # The agents are apart, so that opening a policy reads no replay.
-        arrays.save(partial / "agents", _named(snapshot.carry.state))
-        arrays.save(partial / "loop", _named(_loop(snapshot.carry, snapshot.log)))
+        arrays.save(partial / "agents.npz", _named(snapshot.carry.state))
+        arrays.save(partial / "loop.npz", _named(_loop(snapshot.carry, snapshot.log)))
         write_tables(partial, tables)
         index = {
-            "format": FORMAT,
             "reached": snapshot.reached,
-            **seconds,
+            **facts,
             "scores": {
                 step: {name: x.tolist() for name, x in scores.items()}
                 for step, scores in snapshot.scores.items()
@@ -57,12 +53,11 @@ def write(path: Path, snapshot: Snapshot, tables: Tables, seconds: dict[str, flo
                 os.fsync(opened.fileno())
         shutil.rmtree(path, ignore_errors=True)  # only a damaged one can have this name
         partial.rename(path)
-    except (OSError, ValueError) as error:  # tensorstore reports a failed write as a ValueError
+    except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
-        cause = getattr(error, "strerror", None) or str(error).split("[source locations")[0]
         raise StorageError(
-            f"Cannot write the checkpoint {path}: {cause}. If the disk is full, free some space "
-            "and resume: earlier checkpoints are intact."
+            f"Cannot write the checkpoint {path}: {error.strerror}. If the disk is full, free "
+            "some space and resume: earlier checkpoints are intact."
         ) from error
 
 
@@ -87,9 +82,10 @@ def verify(folder: Path, checksums: dict[str, int]) -> None:
 
 def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
     """A verified checkpoint, in the structures of one run's `carry` and `log`."""
-    from jaxrl.experiment import arrays
-
-    saved = migrations.loop_arrays(arrays.restore(path / "loop"), index.get("format", 1), carry)
+    if (path / "loop.npz").exists():
+        saved = arrays.restore(path / "loop.npz")
+    else:
+        saved = migrations.with_joined_ring(migrations.stored_arrays(path / "loop"), carry.memory)
     loop = _fitted(path, saved, _loop(carry, log), resizable="log.")
     scores = {
         int(step): {name: np.float32(x) for name, x in scores.items()}
@@ -101,9 +97,10 @@ def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
 
 def read_agents(path: Path, state: Any) -> Any:
     """A checkpoint's train states, stacked, in the structure of one `state`."""
-    from jaxrl.experiment import arrays
-
-    return _fitted(path, arrays.restore(path / "agents"), state)
+    if (path / "agents.npz").exists():
+        return _fitted(path, arrays.restore(path / "agents.npz"), state)
+    saved = migrations.stored_arrays(path / "agents")
+    return _fitted(path, migrations.with_same_reward_scale(saved), state)
 
 
 def write_tables(folder: Path, tables: Tables) -> dict[str, int]:
@@ -144,9 +141,13 @@ def _loop(carry: Carry, log: Log) -> dict[str, Any]:
 
 def _named(tree: Any) -> dict[str, Any]:
     """A pytree's arrays under their paths, such as `params.0.params.q.bias`."""
-    leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
-    return {name.replace("/", "_") or "state": x for name, x in named.items() if x.size}
+    named: dict[str, Any] = {}
+    for path, x in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "_") or "state"
+        while name in named:  # the keys "a.b" and "a", then "b", must not overwrite each other
+            name += "'"
+        named[name] = x
+    return {name: x for name, x in named.items() if x.size}
 
 
 def _fitted(path: Path, saved: Any, like: Any, resizable: str | tuple[()] = ()) -> Any:
@@ -155,6 +156,8 @@ def _fitted(path: Path, saved: Any, like: Any, resizable: str | tuple[()] = ()) 
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):
             have, want = saved[name], wanted[name]
+            if have.dtype.kind == "V" and have.itemsize == want.dtype.itemsize:
+                have = saved[name] = have.view(want.dtype)
             fits = have.shape[1:] == want.shape and have.dtype == want.dtype
         if not fits:
             raise InputError(f"{path} was saved with another env or config: {name} does not fit.")

@@ -2,18 +2,15 @@
 
 import dataclasses
 import tomllib
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxrl import presets
 from jaxrl.algorithms import BUILT_IN, registry
 from jaxrl.blocks import notation
-from jaxrl.blocks.settings import field_types
+from jaxrl.blocks.settings import field_types, typed_float
+from jaxrl.envs.identity import parameters
 from jaxrl.envs.make import make_env
 from jaxrl.envs.wrappers import layers
 from jaxrl.errors import InputError, unknown
@@ -39,7 +36,7 @@ def read(path: str | Path) -> Document:
     try:
         if Path(path).stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is larger than a config file may be ({MAX_BYTES:,} bytes).")
-        document = tomllib.loads(Path(path).read_text("utf-8-sig"))
+        document = tomllib.loads(Path(path).read_text("utf-8-sig"), parse_float=typed_float)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -107,17 +104,10 @@ def from_plan(plan: Plan) -> Document:
 
 def _custom_env(name: str, env: Any, params: Any) -> Document:
     """Not enough to make the environment again, but enough to notice a different one."""
-
-    def brief(x: Any) -> Any:
-        return x if np.size(x) < 100 else f"crc32 {zlib.crc32(np.asarray(x).tobytes())}"
-
     return {
         "env": notation.CUSTOM + name,
         "env_arguments": {"classes": [type(layer).__name__ for layer in layers(env)]},
-        "env_params": {
-            jax.tree_util.keystr(path, simple=True, separator="."): brief(x)
-            for path, x in jax.tree.leaves_with_path(params)
-        },
+        "env_params": parameters(params),
     }
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.errors import TooLargeError
 from jaxrl.experiment import checkpoints, folder, placement, processes, programs, tables
 from jaxrl.experiment.placement import Placement
 from jaxrl.experiment.plan import Member, Plan
@@ -23,6 +24,8 @@ from jaxrl.loops.carry import Setup
 from jaxrl.xla.control import BLOCK
 
 CHUNK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer Ctrl-C
+# A closed terminal or a scheduler sends the later ones. A program may have its own use for those.
+STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Outcome(NamedTuple):
@@ -102,9 +105,9 @@ class Execution:
             if processes.owner(number) != jax.process_index():
                 self.steps_total -= len(members) * steps
                 continue
-            saved = folder.last_good(self.out, number) if self.out else None
+            saved = folder.last_good(self.out, number, steps) if self.out else None
             self.steps_done += len(members) * saved[1]["reached"] if saved else 0
-            if saved and saved[1]["reached"] >= steps:
+            if saved and saved[1]["reached"] >= steps and saved[1].get("steps", steps) == steps:
                 outcomes[number] = stored(*saved)
             else:
                 left[number] = saved
@@ -122,7 +125,7 @@ class Execution:
     ) -> Outcome:
         options, setup = self.plan.options, self.plan.setups[members[0].setting]
         if len(members) > placed.most_runs:
-            raise placement.TooLargeError(
+            raise TooLargeError(
                 f"This experiment trains {len(members):,} runs at once, and there is memory for "
                 f"{int(placed.most_runs):,}."
             )
@@ -145,7 +148,13 @@ class Execution:
             # Chunk length cannot change a run, so it is free to follow the clock.
             pace = (wave.reached - start) / (now - chunk_began)
             chunk = _whole_blocks(pace * CHUNK_SECONDS, setup.pace.steps)
-            self._report(wave, reported, now - began)
+            try:
+                self._report(wave, reported, now - began)
+            except BaseException:  # a callback's error, or a closed pipe, must not cost the work
+                if self.out:
+                    self._save(number, wave, seconds())
+                    self._await_write()
+                raise
             reported = wave.reached
             if self.writing and self.writing.done():
                 self._await_write()  # a full disk stops the run now, not at the next checkpoint
@@ -158,7 +167,10 @@ class Execution:
         snapshot, result = self._save(number, wave, seconds())
         self._stop_if_asked()
         self.seconds_timed += time.perf_counter() - began
-        return Outcome(result, snapshot.carry.state, wave.reached, **seconds())
+        agents = snapshot.carry.state
+        if self.out and jax.process_count() > 1:  # every process can read them there
+            agents = folder.checkpoint(self.out, number, wave.reached)
+        return Outcome(result, agents, wave.reached, **seconds())
 
     def _read(self, setup: Setup, path: Path, index: dict[str, Any]) -> Snapshot:
         self._await_write()  # so that the host holds one wave at a time
@@ -190,10 +202,12 @@ class Execution:
         """Copy a wave to the host. Any checkpoint is written while training goes on."""
         self._await_write()
         snapshot = wave.snapshot(whole=self.out is not None)
-        result = tables.tabulate(wave.members, snapshot, self.plan.options.steps)
+        steps = self.plan.options.steps
+        result = tables.tabulate(wave.members, snapshot, steps)
         if self.out:
+            facts, kept = {**seconds, "steps": steps}, self.manifest["experiment"]["steps"]
             self.writing = self.writer.submit(
-                folder.save, self.out, number, snapshot, result, seconds
+                folder.save, self.out, number, snapshot, result, facts, kept
             )
         return snapshot, result
 
@@ -212,10 +226,14 @@ class Execution:
 
     @contextlib.contextmanager
     def _deferred_signals(self) -> Iterator[None]:
-        """Let Ctrl-C or SIGTERM wait for a checkpoint. A second one takes effect at once."""
+        """Let a signal to stop wait for a checkpoint. A second one takes effect at once."""
         able = self.out and threading.current_thread() is threading.main_thread()
-        handlers = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM) if able}
-        handlers = {x: handler for x, handler in handlers.items() if handler != signal.SIG_IGN}
+        handlers = {x: signal.getsignal(x) for x in signal.Signals if able and x.name in STOPS}
+        handlers = {
+            x: handler
+            for x, handler in handlers.items()
+            if handler == signal.SIG_DFL or (callable(handler) and x.name in STOPS[:2])
+        }
 
         def restore() -> None:
             for number, handler in handlers.items():
@@ -224,6 +242,8 @@ class Execution:
         def defer(number: int, frame: Any) -> None:
             self.stop_signal = number
             restore()
+            if "SIGHUP" in [x.name for x in handlers]:  # a terminal and its shell each send one
+                signal.signal(signal.SIGHUP, lambda *_: None)
 
         for number in handlers:
             signal.signal(number, defer)
@@ -231,3 +251,4 @@ class Execution:
             yield
         finally:
             restore()
+        self._stop_if_asked()

@@ -4,6 +4,7 @@ docs/run-folders.md describes the format.
 """
 
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -20,20 +21,23 @@ import tomli_w
 
 from jaxrl.algorithms import registry
 from jaxrl.blocks import notation
+from jaxrl.envs.adapt import make_task
+from jaxrl.envs.identity import identity
 from jaxrl.errors import InputError, StorageError
-from jaxrl.experiment import checkpoints, config_file
-from jaxrl.experiment.checkpoints import FORMAT, DamagedError
+from jaxrl.experiment import checkpoints, config_file, migrations
+from jaxrl.experiment.checkpoints import DamagedError
 from jaxrl.experiment.plan import Plan
 from jaxrl.experiment.tables import Tables
 from jaxrl.experiment.wave import Snapshot
 
+FORMAT = 2
 CONFIG, MANIFEST, LOCK = "config.toml", "manifest.json", "lock"
 KEPT_CHECKPOINTS = 2
-PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "orbax-checkpoint", "numpy")
+PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 
 
 def locate(folder: str | Path) -> Path:
-    """Its absolute path, which orbax needs, and which outlasts a change of directory."""
+    """Its absolute path, which outlasts a change of directory."""
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"A run folder is given by its path, not by {folder!r}.")
     return Path(folder).expanduser().resolve()
@@ -80,9 +84,11 @@ def describe(plan: Plan) -> dict[str, Any]:
     """A new experiment's manifest. `waves` gains each group's entry once it has been placed."""
     return {
         "format": FORMAT,
+        "first_format": FORMAT,
         **machine(),
         "config_source": plan.source,
         "experiment": config_file.from_plan(plan),
+        "task": identity(make_task(plan.env)),
         "labels": plan.labels(),
         "waves": [],
     }
@@ -95,25 +101,28 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
         checkpoints.write_text(folder / CONFIG, tomli_w.dumps(manifest["experiment"]))
 
 
-def reopen(folder: Path, manifest: dict[str, Any], extended: bool) -> None:
-    """Note where a run goes on. The tables of an extended one stand in its waves until it ends."""
+def lasting(manifest: dict[str, Any], steps: int) -> dict[str, Any]:
+    """The manifest of the same experiment with so many steps, not yet finished."""
+    rest = {key: x for key, x in manifest.items() if key not in ("finished", "extending_to")}
+    return {**rest, "experiment": {**manifest["experiment"], "steps": steps}}
+
+
+def reopen(folder: Path, manifest: dict[str, Any], steps: int) -> dict[str, Any]:
+    """The manifest of a run that goes on to `steps`. Its old result stands until it gets there."""
     if "finished" in manifest and not (folder / "waves").exists():
         raise InputError(f"{folder} has lost its checkpoints, in waves/. It can only be loaded.")
-    if extended:
-        manifest.pop("finished", None)
+    manifest = {key: x for key, x in manifest.items() if key != "extending_to"}
+    if steps > manifest["experiment"]["steps"]:
+        manifest["extending_to"] = steps
     before, now = [manifest, *manifest.get("resumed_on", [])][-1]["versions"], machine()
     changed = [f"{x} {before[x]}" for x in ("jaxrl", "jax") if before[x] != now["versions"][x]]
-    if changed and "finished" not in manifest:
+    if changed and ("finished" not in manifest or "extending_to" in manifest):
         warnings.warn(
             f"{folder} was trained with {' and '.join(changed)}. It goes on from its checkpoints, "
             "but neither version alone would repeat its numbers exactly.",
             stacklevel=2,
         )
-    manifest["format"] = FORMAT  # which its next checkpoints will have
-    manifest.setdefault("resumed_on", []).append(now)
-    write_manifest(folder, manifest)
-    for name in checkpoints.TABLE_FILES if extended else ():  # they describe the shorter run
-        (folder / name).unlink(missing_ok=True)
+    return manifest | {"format": FORMAT, "resumed_on": [*manifest.get("resumed_on", []), now]}
 
 
 def finish(
@@ -158,6 +167,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 f"{folder} has format {manifest['format']}, and this jaxrl reads formats up "
                 f"to {FORMAT}. Upgrade jaxrl."
             )
+        manifest.setdefault("first_format", manifest["format"])
         return {**manifest, **{key: manifest[key] for key in ("experiment", "labels", "waves")}}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise StorageError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
@@ -176,13 +186,26 @@ def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
     if config is None:  # not from today's preset: settings added since then take their defaults
         settings = registry.find(saved["algorithm"]).Config
         config = settings(**notation.read(saved["config"], settings))
+    elif manifest["first_format"] == 1:
+        config = migrations.with_saved_range(config, saved["config"])
     plan = config_file.to_plan(saved, env, config, sweep)
-    for key, old, new in _pairs(saved, config_file.from_plan(plan)):
+    now = config_file.from_plan(plan)
+    if saved["env"].removeprefix(notation.CUSTOM) in now.get("env_arguments", {}).get(
+        "classes", []
+    ):
+        now["env"] = saved["env"]  # a task without a name once went by that of its outer wrapper
+    pairs = [*_pairs(saved, now)]
+    if env is not None and "task" in manifest:
+        pairs.append(("env", manifest["task"]["layers"], identity(make_task(env))["layers"]))
+    for key, old, new in pairs:
         if json.dumps(old, sort_keys=True) != json.dumps(new, sort_keys=True):
             raise InputError(
                 f"{key} was {old!r} in this run, but is now {new!r}. Pass the same again."
             )
-    return plan
+    if manifest["first_format"] > 1:
+        return plan
+    setups = [x.replace(task=migrations.with_spaces_as_read(x.task)) for x in plan.setups]
+    return dataclasses.replace(plan, setups=setups)
 
 
 def _pairs(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -195,12 +218,12 @@ def _pairs(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, An
 
 
 def save(
-    folder: Path, wave: int, snapshot: Snapshot, tables: Tables, seconds: dict[str, float]
+    folder: Path, wave: int, snapshot: Snapshot, tables: Tables, facts: dict[str, Any], kept: int
 ) -> None:
-    """Checkpoint a wave, and only then drop its older checkpoints."""
-    path = checkpoint(folder, wave, snapshot.reached)
-    checkpoints.write(path, snapshot, tables, seconds)
-    for old in [x for x in history(folder, wave) if x <= path][KEPT_CHECKPOINTS:]:
+    """Checkpoint a wave, and only then drop older ones, but never its last up to step `kept`."""
+    checkpoints.write(checkpoint(folder, wave, snapshot.reached), snapshot, tables, facts)
+    older = history(folder, wave, snapshot.reached)[KEPT_CHECKPOINTS:]
+    for old in set(older) - set(history(folder, wave, kept)[:1]):
         shutil.rmtree(old)
 
 
@@ -209,14 +232,15 @@ def checkpoint(folder: Path, wave: int, step: int) -> Path:
     return _wave(folder, wave) / f"{step:010d}"
 
 
-def history(folder: Path, wave: int) -> list[Path]:
-    """A wave's checkpoints, newest first."""
-    return sorted(_wave(folder, wave).glob("[0-9]" * 10), reverse=True)
+def history(folder: Path, wave: int, steps: int) -> list[Path]:
+    """A wave's checkpoints up to a step, newest first. Later ones belong to a longer run."""
+    paths = _wave(folder, wave).glob("[0-9]" * 10)
+    return sorted((path for path in paths if int(path.name) <= steps), reverse=True)
 
 
-def last_good(folder: Path, wave: int) -> tuple[Path, dict[str, Any]] | None:
+def last_good(folder: Path, wave: int, steps: int) -> tuple[Path, dict[str, Any]] | None:
     """A wave's newest undamaged checkpoint and its index, or None if it has not been saved yet."""
-    paths = history(folder, wave)
+    paths = history(folder, wave, steps)
     for path in paths:
         try:
             return path, checkpoints.verified_index(path)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import joblib
 
-from jaxrl.errors import InputError
+from jaxrl.errors import TooLargeError
 from jaxrl.experiment import memory, programs
 from jaxrl.experiment.memory import GIB
 from jaxrl.experiment.plan import Member, Plan, Shape
@@ -31,14 +31,6 @@ class Placement(NamedTuple):
     devices: list[Any]
     programs: list[Programs]
     compile_seconds: float
-
-
-class TooLargeError(InputError):
-    """What does not fit, and then a `remedy` among the experiment's settings."""
-
-    def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(f"{problem} {remedy}".strip())
-        self.problem = problem
 
 
 def on_cpu() -> bool:
@@ -67,7 +59,7 @@ def check_fit(plan: Plan, saves: bool = False) -> None:
 
 
 def place(plan: Plan, group: list[Member], saves: bool = False) -> Placement:
-    """Compile a group's programs, for as many runs at once as fit. It `saves` checkpoints or not."""
+    """Compile a group's programs, for as many runs at once as fit, in any checkpoint too."""
     began = time.perf_counter()
     setup, shape = _describe(plan, group)
     runs = math.ceil(len(group) / jax.process_count())
@@ -141,7 +133,7 @@ def _result_bytes(plan: Plan) -> int:
     for group in plan.groups():
         setup, shape = _describe(plan, group)
         carry, log = programs.layout(setup, shape)
-        cells = len(plan.points(setup)[0]) * (log.sums.shape[-1] + 8)
+        cells = len(plan.points(setup)[0]) * (log.sums.shape[-1] + 8) + 4 * setup.log_episodes
         total += len(group) * (nbytes(carry.state) + cells * BYTES_PER_TABLE_CELL)
     return total
 

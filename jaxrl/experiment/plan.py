@@ -16,7 +16,7 @@ from jaxrl.blocks.configs import Config
 from jaxrl.blocks.settings import MAX_COUNT, Settings, checked_number, field_types, setting
 from jaxrl.envs.adapt import Env, make_task
 from jaxrl.envs.make import change_params, make_env
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.run import LOG_POINTS, checked_steps, make_setup
 
@@ -25,6 +25,7 @@ Sweep = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
 MAX_RUNS = 1_000_000
 MAX_POINTS = 100_000
 ENV_PREFIX = "env."
+RESUMABLE_OPTIONS = ("memory_gib", "checkpoint_seconds", "join_kernels")
 
 
 class Options(Settings):
@@ -41,6 +42,7 @@ class Options(Settings):
     memory_gib: float | None = setting(
         None, doc="Memory to use on each device; by default, most of what is free.", low=1e-9
     )
+    join_kernels: bool = setting(True, doc="On CPU, use jaxrl's compiler pass for small kernels.")
 
 
 class Member(NamedTuple):
@@ -57,6 +59,7 @@ class Shape(NamedTuple):
     points: int
     eval_episodes: int
     greedy: bool
+    join_kernels: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,8 +100,8 @@ class Plan:
 
     def shape(self, setup: Setup) -> Shape:
         """The number of points is rounded up, so that similar experiments share programs."""
-        points = math.ceil(len(self.points(setup)[0]) / 128) * 128
-        return Shape(points, self.options.eval_episodes, bool(self.options.greedy))
+        options, points = self.options, math.ceil(len(self.points(setup)[0]) / 128) * 128
+        return Shape(points, options.eval_episodes, bool(options.greedy), options.join_kernels)
 
     def labels(self) -> list[dict[str, Any]]:
         """Each setting as plain values, with every name that any setting sweeps."""
@@ -145,8 +148,11 @@ def make_plan(
         log_every=checked.log_every or math.ceil(checked.steps / LOG_POINTS),
     )
     if checked.steps / min(checked.log_every or 1, checked.eval_every or MAX_COUNT) > MAX_POINTS:
-        raise InputError(
-            f"A run logs at most {MAX_POINTS:,} points. Raise log_every or eval_every."
+        most = MAX_POINTS * min(checked.log_every or 1, checked.eval_every or MAX_COUNT)
+        raise TooLargeError(
+            f"A run logs at most {MAX_POINTS:,} points.",
+            "Raise log_every or eval_every.",
+            f"This one can be extended to {most:,} steps.",
         )
     seeds = _seeds(seeds)
     settings = _settings(sweep, MAX_RUNS // len(seeds))

@@ -14,7 +14,14 @@ from matplotlib.ticker import EngFormatter
 
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import stats
-from jaxrl.experiment.report import Entry, entries, number, pooled_scores, text
+from jaxrl.experiment.report import (
+    Entry,
+    comparable_scores,
+    differing_parameters,
+    entries,
+    number,
+    text,
+)
 
 if TYPE_CHECKING:
     from jaxrl.experiment.result import Result
@@ -56,12 +63,16 @@ def plot(
     if kind not in get_args(Kind):
         raise unknown("kind of plot", kind, get_args(Kind))
     everything, first = entries(results), next(iter(results.values()))
+    everything = [
+        entry._replace(label=", ".join([entry.label, *(f"{k}={text(x)}" for k, x in own.items())]))
+        for entry, own in zip(everything, differing_parameters(everything), strict=True)
+    ]
     panels: list[Any] = [(_curves, everything, metric)] if kind in ("auto", "curves") else []
     swept = first.swept if len(results) == 1 and not first.unfinished else []
     if kind in ("sensitivity", "heatmap") and len(swept) < 1 + (kind == "heatmap"):
         needed = "two swept names" if kind == "heatmap" else "a swept name"
         raise InputError(f"A {kind} plot needs one finished result with {needed}.")
-    scored = bool(swept) and first.scores().notna().all()
+    scored = bool(swept) and first.scores().notna().all() and not first.runs["diverged"].all()
     is_grid = len(swept) > 1 and all(first.runs[name].nunique() <= MAX_TICKS for name in swept[:2])
     if kind == "heatmap" or (kind == "auto" and scored and is_grid):
         panels.append((_heatmap, first, *swept[:2]))
@@ -77,7 +88,7 @@ def plot(
         for index, (draw, *arguments) in enumerate(panels):
             draw(figure.add_subplot(rows, columns, index + 1), *arguments)
         diverged = sum(int(result.runs["diverged"].sum()) for result in results.values())
-        fate = "count as the worst" if metric.endswith("return") else f"have no {metric} curve"
+        fate = "rank below all others" if metric.endswith("return") else f"have no {metric} curve"
         note = f" ({diverged} diverged runs {fate})" if diverged else ""
         figure.suptitle(
             ", ".join(dict.fromkeys(x.title for x in results.values())) + note, wrap=True
@@ -99,15 +110,16 @@ def check_path(path: Path, to_be_made: str | None = None) -> None:
 
 def _curves(axes: Axes, everything: list[Entry], metric: str) -> None:
     tracks = [_on_common_steps(entry, metric) for entry in everything]
-    worst = min((np.nanmin(x, initial=np.inf) for _, x in tracks), default=np.inf)
-    if not np.isfinite(worst):
+    if all(np.isnan(values).all() for _, values in tracks):
         raise InputError(f"There is no {metric} to draw: it was not logged, or every run diverged.")
     drawn = []
     for entry, (steps, values) in zip(everything, tracks, strict=True):
-        # The worst return stands in for a diverged run. Other metrics have no worst.
+        # A diverged run has the lowest return. Other metrics have no worst.
         kept = values if metric.endswith("return") else values[:, ~np.isnan(values).any(0)]
+        lost = int(entry.rows["diverged"].sum())
+        note = f" ({lost} of {len(entry.rows)} diverged)" if lost and entry.label else ""
         if kept.size:
-            drawn.append((entry.label, steps, np.nan_to_num(kept, nan=worst)))
+            drawn.append((entry.label + note, steps, np.where(np.isnan(kept), -np.inf, kept)))
     title = f"interquartile mean of {len(everything[0].rows)} runs, 95% interval"
     if len({len(entry.rows) for entry in everything}) > 1:
         title = "interquartile means, 95% intervals"
@@ -141,8 +153,9 @@ def _on_common_steps(entry: Entry, metric: str) -> tuple[np.ndarray, np.ndarray]
 def _profile(axes: Axes, everything: list[Entry]) -> None:
     if len(everything) > MAX_LINES:
         raise InputError(f"A profile shows up to {MAX_LINES} settings. Use a sensitivity plot.")
-    scores = pooled_scores(everything)
-    low, high = np.concatenate(scores).min(), np.concatenate(scores).max()
+    scores = comparable_scores(everything)
+    earned = [x for own in scores for x in own if x != -np.inf]
+    low, high = min(earned, default=0), max(earned, default=0)
     margin = 0.02 * (high - low or 1)
     thresholds = np.linspace(low - margin, high + margin, 200)
     lines = zip(everything, scores, strict=True)
@@ -157,9 +170,9 @@ def _bands(axes: Axes, lines: list[tuple[str, np.ndarray, stats.Estimate]]) -> N
     handles = []
     for _, x, estimate in lines:
         handles += axes.plot(x, estimate.value, marker="o" if len(x) < 5 else None)
-        axes.fill_between(
-            x, estimate.low, estimate.high, color=handles[-1].get_color(), alpha=0.15, lw=0
-        )
+    for handle, (_, x, (value, low, high)) in zip(handles, lines, strict=True):
+        low = _open_below(axes, np.where(value == -np.inf, np.nan, low))
+        axes.fill_between(x, low, high, color=handle.get_color(), alpha=0.15, lw=0)
     if any(label for label, *_ in lines):
         # Set afterwards, because a legend skips labels that start with an underscore.
         for shown, (label, *_) in zip(
@@ -168,16 +181,38 @@ def _bands(axes: Axes, lines: list[tuple[str, np.ndarray, stats.Estimate]]) -> N
             shown.set_text(label)
 
 
+def _open_below(axes: Axes, low: np.ndarray) -> np.ndarray:
+    """Lower bounds, where those that diverged runs leave open run off the picture."""
+    if not np.any(low == -np.inf):
+        return low
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(bottom, auto=False)
+    return np.maximum(low, bottom - (top - bottom))
+
+
 def _sensitivity(axes: Axes, result: "Result", name: str) -> None:
     is_numeric = result.runs[name].dtype.kind in "if"
     groups = list(result.scores().groupby(result.runs[name], sort=is_numeric))
     values = [value for value, _ in groups]
     middle, low, high = np.array([stats.iqm(scores) for _, scores in groups]).T
     x = np.array(values, float) if is_numeric else np.arange(len(values))
-    errors = np.abs(np.nan_to_num([middle - low, high - middle]))
-    axes.errorbar(
-        x, middle, errors, fmt="o-" if is_numeric and len(x) <= MAX_TICKS else "o", capsize=3
+    (line,) = axes.plot(x, middle, "o-" if is_numeric and len(x) <= MAX_TICKS else "o")
+    shown = np.isfinite(middle)
+    axes.update_datalim(
+        np.c_[np.r_[x, x], np.nan_to_num(np.r_[low, high], nan=np.nan, neginf=np.nan)]
     )
+    axes.update_datalim(np.c_[x, 0 * x], updatey=False)
+    axes.autoscale_view()
+    axes.vlines(x[shown], _open_below(axes, low[shown]), high[shown], color=line.get_color())
+    for at in x[~shown]:
+        axes.text(
+            at,
+            0.03,
+            "over a quarter diverged",
+            rotation=90,
+            ha="center",
+            transform=axes.get_xaxis_transform(),
+        )
     if is_numeric and x.min() > 0 and x.max() / x.min() >= 10:
         axes.set_xscale("log")
         axes.minorticks_off()
@@ -195,8 +230,8 @@ def _heatmap(axes: Axes, result: "Result", across: str, up: str) -> None:
     )
     image = axes.imshow(cells, origin="lower", aspect="auto")
     for (row, column), value in np.ndenumerate(cells.to_numpy()):
-        if np.isfinite(value) and cells.size <= MAX_TICKS**2:
-            colour = "black" if np.asarray(image.norm(value)) > 0.6 else "white"
+        if not np.isnan(value) and cells.size <= MAX_TICKS**2:
+            colour = "black" if value == -np.inf or np.asarray(image.norm(value)) > 0.6 else "white"
             axes.text(column, row, number(value), ha="center", va="center", color=colour)
     _ticks(axes.xaxis, range(cells.shape[1]), cells.columns)
     _ticks(axes.yaxis, range(cells.shape[0]), cells.index)

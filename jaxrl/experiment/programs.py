@@ -117,7 +117,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     sharding = jax.sharding.SingleDeviceSharding(device)
     on_cpu = device.platform == "cpu"
     is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
-    options = {"compiler_options": OVERLAPPING if on_cpu and is_large else {}}
+    tuned = OVERLAPPING if on_cpu and is_large else {}
     # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
     is_copied = on_cpu and not kernels.KEEPS_DONATION and width * nbytes(carry) <= COPIED_BYTES
 
@@ -128,7 +128,12 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
 
     def submit(function: Any, each: tuple[Any, ...], *common: Any, donate: Any = ()) -> Any:
         runs = _over_runs(function, len(each), batched=width > 1 or not on_cpu)
-        mapped = jit(runs, donate_argnums=() if is_copied else donate, **options)
+        mapped = jit(
+            runs,
+            donate_argnums=() if is_copied else donate,
+            compiler_options=tuned,
+            join_kernels=shape.join_kernels,
+        )
         return pool.submit(mapped.lower(*placed(each, width), *placed(common)).compile)
 
     # Compiling releases the GIL, so the three overlap.

@@ -37,25 +37,51 @@ def entries(results: Mapping[str, "Result"]) -> list[Entry]:
     ]
 
 
-def pooled_scores(everything: list[Entry]) -> list[np.ndarray]:
-    """Each entry's scores. A diverged run gets the worst of all that are being compared."""
+def comparable_scores(everything: list[Entry]) -> list[np.ndarray]:
+    """Each entry's scores, after checking that all measure the same thing on the same task."""
+    in_full = all(entry.result.task for entry in everything)
     for entry in everything:
-        first, other = (_measure(x.result) for x in (everything[0], entry))
+        first, other = (_measure(x.result, in_full) for x in (everything[0], entry))
         if first != other:
             raise InputError(f"These scores do not compare: {first}, and {other}.")
-    scores = [entry.result.scores()[entry.rows.index] for entry in everything]
-    worst = pd.concat(scores).min()
-    return [
-        x.mask(e.rows["diverged"], worst).to_numpy()
-        for x, e in zip(scores, everything, strict=True)
-    ]
+    return [entry.result.scores()[entry.rows.index].to_numpy() for entry in everything]
 
 
-def _measure(result: "Result") -> str:
+def _measure(result: "Result", in_full: bool) -> str:
     how = "evaluation" if result.experiment["eval_episodes"] else "training"
-    given = result.experiment.get("env_arguments", {})
-    arguments = "".join(f", {name}={x}" for name, x in sorted(given.items()) if name != "classes")
-    return f"{how} returns on {result.environment}{arguments}"
+    if in_full and result.task:
+        return (
+            f"{how} returns on {result.environment}, made as {' in '.join(result.task['layers'])}"
+        )
+    given = dict(result.experiment.get("env_arguments", {}))
+    wrappers = "".join(f" in {name}" for name in given.pop("classes", [])[-2::-1])
+    arguments = "".join(f", {name}={x}" for name, x in sorted(given.items()))
+    is_published = "published" in result.environment
+    wrappers = wrappers.removeprefix(" in StickyActions") if is_published else wrappers
+    return f"{how} returns on {result.environment}{wrappers}{arguments}"
+
+
+def differing_parameters(everything: list[Entry]) -> list[dict[str, Any]]:
+    """Each entry's values of the environment parameters in which the experiments differ."""
+    in_full = all(entry.result.task for entry in everything)
+
+    def own(result: "Result") -> dict[str, Any]:
+        return (
+            result.task["params"]
+            if in_full and result.task
+            else result.experiment.get("env_params", {})
+        )
+
+    each = [own(entry.result) for entry in everything]
+    names = dict.fromkeys(name for params in each for name in params)
+    differing = [name for name in names if len({text(x.get(name)) for x in each}) > 1]
+    return [
+        {
+            f"env.{x}": entry.rows.iloc[0].get(f"env.{x}", params.get(x, "default"))
+            for x in differing
+        }
+        for entry, params in zip(everything, each, strict=True)
+    ]
 
 
 def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> pd.DataFrame:
@@ -63,14 +89,17 @@ def compare(results: Mapping[str, "Result"], threshold: float | None = None) -> 
 
     The columns hold the interquartile mean, and the probability that a run beats a run of the first
     row. With a `threshold`, they add how many runs' training return reached it, and the median
-    steps to do so over all runs, which is infinite unless most did.
+    steps to do so over all runs, which is infinite unless most did. Environment parameters that
+    differ between the results, such as the step limit, get columns too.
     """
     everything = entries(results)
-    scores = pooled_scores(everything)
+    scores = comparable_scores(everything)
     rows: list[dict[str, Any]] = []
-    for entry, own in zip(everything, scores, strict=True):
+    parameters = differing_parameters(everything)
+    for entry, own, differing in zip(everything, scores, parameters, strict=True):
         row = {
             "label": entry.label,
+            **differing,
             "steps": entry.result.experiment["steps"],
             "greedy": entry.result.experiment["greedy"],
             "capped": int(entry.rows.get("eval_capped", pd.Series()).sum()),
@@ -113,7 +142,7 @@ def summary(result: "Result", source: str, backend: str) -> str:
     if result.scores()[~runs["diverged"]].isna().any():
         lines.append("some runs have no score: no episode ended, or its return was not a number")
     if diverged := runs["diverged"].sum():
-        fate = "so there is no score" if runs["diverged"].all() else "and count as the worst score"
+        fate = "so there is no score" if runs["diverged"].all() else "and rank below all others"
         lines.append(f"{diverged} of {len(runs)} runs diverged, {fate}")
     if "eval_capped" in runs and (capped := int(runs["eval_capped"].sum())):
         cap = experiment["eval_max_steps"]
@@ -121,9 +150,6 @@ def summary(result: "Result", source: str, backend: str) -> str:
     if result.swept and (idle := _changed_nothing(result)):
         causes = "it may belong to an option that is off, or the runs may be too short"
         lines.append(f"sweeping {', '.join(idle)} changed no logged number: {causes}")
-    decay = experiment["config"].get("decay_steps")
-    if isinstance(decay, int) and decay < experiment["steps"] and "decay_steps" not in result.swept:
-        lines.append(f"learning stopped at step {decay:,}, where decay_steps took its rate to 0")
     lines.append(
         f"compile time {result.compile_seconds:.1f} s, run time {result.run_seconds:.1f} s, "
         f"{result.steps_per_second:,.0f} steps per second on {backend}"
@@ -151,6 +177,8 @@ def format_table(table: pd.DataFrame) -> str:
 
 def number(value: float) -> str:
     """A measurement, with four digits or else all of its whole part."""
+    if value == -np.inf:
+        return "diverged"
     return f"{value:.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 

@@ -10,8 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxrl.blocks import notation
-from jaxrl.blocks.settings import checked_number
-from jaxrl.blocks.spaces import clip_actions
+from jaxrl.blocks.settings import checked_flag, checked_number
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import checkpoints, programs, stats
 from jaxrl.experiment.plan import Plan
@@ -84,7 +83,13 @@ class Result:
         unpacked = "StickyActions" in layers and self.experiment["env"].endswith("-MinAtar")
         is_published = self.experiment.get("published_protocol") or unpacked
         protocol = " (published protocol)" if is_published else ""
-        return self.experiment["env"].removeprefix(notation.CUSTOM) + protocol
+        name = self.experiment["env"].removeprefix(notation.CUSTOM)
+        return (layers[-1] if name in layers else name) + protocol
+
+    @property
+    def task(self) -> dict[str, Any] | None:
+        """The environment's `layers` and `params` in full, unless the folder is older than that."""
+        return self._manifest.get("task")
 
     @property
     def steps(self) -> int:
@@ -113,10 +118,7 @@ class Result:
         return self._plan().setups[int(run) // self._seeds_each]
 
     def state(self, run: int = 0) -> Any:
-        """A run's train state, as its algorithm's `update` takes it.
-
-        Where `decay_steps` has run out, train it further with `config.replace(decay_steps=None)`.
-        """
+        """A run's train state, as its algorithm's `update` takes it."""
         setup = self.setup(run)
         like = programs.layout(setup, self._plan().shape(setup))[0].state
         wave, runs = next(x for x in enumerate(self._manifest["waves"]) if run in x[1])
@@ -133,14 +135,14 @@ class Result:
     def policy(self, run: int = 0, greedy: bool | None = None) -> Callable[[jax.Array, Any], Any]:
         """A run's policy, a pure function `(key, one observation) -> action`, as it was scored."""
         setup, state, step = self.setup(run), self.state(run), self._steps_of(run)
-        greedy = self.experiment["greedy"] if greedy is None else greedy
+        greedy = self._greedy(greedy)
 
         def policy(key: jax.Array, obs: Any) -> jax.Array:
             spec = setup.task.spec
             batch = jax.tree.map(lambda _, x: jnp.asarray(x)[None], spec.obs, obs)
             act = setup.algorithm.act
             actions, _ = act(key, state, batch, setup.config, step=step, greedy=greedy)
-            return clip_actions(spec.action, actions[0])
+            return setup.task.applied(actions[0])
 
         return policy
 
@@ -155,7 +157,7 @@ class Result:
             self._steps_of(run),
             episodes=checked_number("episodes", episodes, int, low=1),
             max_steps=self.experiment["eval_max_steps"],
-            greedy=self.experiment["greedy"] if greedy is None else greedy,
+            greedy=self._greedy(greedy),
         )
         return {name: float(score) for name, score in scores.items()}
 
@@ -170,7 +172,7 @@ class Result:
     def scores(self) -> pd.Series:
         """Each run's `final_return`, or its last `train_return` if evaluation was off.
 
-        A diverged run gets the worst score in the experiment. This is what all statistics use.
+        A diverged run gets minus infinity, below every finished one. All statistics use these.
         """
         if self.unfinished:
             raise InputError(
@@ -179,8 +181,7 @@ class Result:
         scores = self.runs["final_return"]
         if not self.experiment["eval_episodes"]:
             scores = self.runs["run"].map(self.curves.groupby("run")["train_return"].last())
-        diverged = self.runs["diverged"]
-        return scores.mask(diverged, scores[~diverged].min()).rename("score")
+        return scores.mask(self.runs["diverged"], -np.inf).rename("score")
 
     def settings(self) -> list[tuple[dict[str, Any], pd.DataFrame]]:
         """Each swept setting, with its rows of `runs`."""
@@ -228,6 +229,11 @@ class Result:
         from jaxrl.experiment.plots import plot
 
         return plot({"": self}, path, **options)
+
+    def _greedy(self, given: Any) -> Any:
+        if isinstance(given, str):
+            return checked_flag("greedy", given)
+        return self.experiment["greedy"] if given is None else given
 
     def _steps_of(self, run: int) -> int:
         return int(self.runs["steps"][self.runs["run"] == run].iloc[0])

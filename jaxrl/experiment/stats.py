@@ -1,6 +1,6 @@
 """Statistics over runs, after Agarwal et al. (2021). Intervals are 95% percentile bootstraps.
 
-Scores must be finite. `Result.scores` gives diverged runs a finite one, so that none is dropped.
+A diverged run scores minus infinity. So does a statistic or a bound that its score would enter.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from jaxrl.errors import InputError
 
 RESAMPLES = 2_000
+BOTTOM = -1e100  # stands in for minus infinity, which sums and interpolation would turn into NaN
 
 
 class Estimate(NamedTuple):
@@ -25,6 +26,8 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         if np.ndim(self.value):
             return "\n".join(str(Estimate(*one)) for one in zip(*self, strict=True))
+        if self.value == -np.inf:
+            return "diverged"
         interval = "" if np.isnan(self.low) else f" [{self.low:.4g}, {self.high:.4g}]"
         return f"{self.value:.4g}{interval}"
 
@@ -35,8 +38,8 @@ def iqm(scores: ArrayLike, resamples: int = RESAMPLES) -> Estimate:
 
 
 def iqm_or_nan(scores: ArrayLike) -> Estimate:
-    """`iqm`, or NaN where a run has no score at all, as when every run diverged."""
-    return iqm(scores) if np.isfinite(scores).all() else Estimate(np.nan, np.nan, np.nan)
+    """`iqm`, or NaN where a run has no score at all, as when no episode ended."""
+    return iqm(scores) if np.all(np.less(scores, np.inf)) else Estimate(np.nan, np.nan, np.nan)
 
 
 def probability_of_improvement(scores: ArrayLike, baseline: ArrayLike) -> Estimate:
@@ -52,20 +55,20 @@ def probability_of_improvement(scores: ArrayLike, baseline: ArrayLike) -> Estima
 
 def performance_profile(scores: ArrayLike, thresholds: ArrayLike) -> Estimate:
     """For each threshold, the share of runs that score above it."""
-    above = _finite(scores) > np.asarray(thresholds)[..., None]
+    above = _checked(scores) > np.asarray(thresholds)[..., None]
     return _bootstrap(np.mean, RESAMPLES, above)
 
 
-def _finite(scores: ArrayLike) -> np.ndarray:
+def _checked(scores: ArrayLike) -> np.ndarray:
     values = np.asarray(scores, float)
-    if not values.size or not values.ndim or not np.isfinite(values).all():
+    if not values.size or not values.ndim or not np.all(values < np.inf):
         raise InputError("Statistics need a list of finite scores, as result.scores() gives.")
-    return values
+    return np.maximum(values, BOTTOM)
 
 
 def _bootstrap(statistic: Callable[..., Any], resamples: int, *samples: ArrayLike) -> Estimate:
-    arrays = [_finite(sample) for sample in samples]
-    value = statistic(*arrays, axis=-1)
+    arrays = [_checked(sample) for sample in samples]
+    value = _restored(statistic(*arrays, axis=-1))
     if not resamples or min(array.shape[-1] for array in arrays) < 2:
         return Estimate(value, value * np.nan, value * np.nan)
     interval = scipy.stats.bootstrap(
@@ -77,4 +80,8 @@ def _bootstrap(statistic: Callable[..., Any], resamples: int, *samples: ArrayLik
         method="percentile",
         rng=np.random.default_rng(0),
     ).confidence_interval
-    return Estimate(value, interval.low, interval.high)
+    return Estimate(value, _restored(interval.low), _restored(interval.high))
+
+
+def _restored(x: Any) -> Any:
+    return np.where(x < -((-BOTTOM) ** 0.5), -np.inf, x)[()]

@@ -135,15 +135,15 @@ class Wave:
 
 def _on_host(runs: int, *batches: Any) -> np.ndarray:
     """The batches' first `runs` rows, with no second copy of them all on the way."""
-    parts, width = map(_without_keys, batches), len(batches[0])
-    part = next(parts)
     if len(batches) == 1 and not on_cpu():  # a CPU's arrays are views, which training overwrites
-        return part[:runs]
-    whole = np.empty((runs, *part.shape[1:]), part.dtype)
-    for first in range(0, runs, width):
-        whole[first : first + width] = part[: runs - first]
-        del part  # before the next one arrives
-        part = next(parts, whole)
+        return _without_keys(batches[0])[:runs]
+    kind, width = (
+        jax.random.key_data(batches[0]) if is_key(batches[0]) else batches[0],
+        len(batches[0]),
+    )
+    whole = np.empty((runs, *kind.shape[1:]), kind.dtype)
+    for first, batch in zip(range(0, runs, width), batches, strict=True):
+        whole[first : first + width] = _without_keys(batch)[: runs - first]
     return whole
 
 
@@ -169,6 +169,7 @@ def _lengthened(log: Log, ends: np.ndarray) -> Log:
     """A restored log with the points of a run that may have been extended."""
 
     def pad(x: Any) -> Any:
+        x = x[:, : len(ends)]  # an extension that was called off had more
         return np.pad(x, [(0, len(ends) - x.shape[1]) if i == 1 else (0, 0) for i in range(x.ndim)])
 
     ends_of_each = np.broadcast_to(ends, (len(log.sums), len(ends)))

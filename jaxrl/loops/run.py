@@ -18,7 +18,7 @@ from jaxrl.blocks.settings import MAX_COUNT, checked_number
 from jaxrl.blocks.spaces import same_structure
 from jaxrl.envs.adapt import Env, make_task
 from jaxrl.envs.task import Task, strong
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
 from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
@@ -57,25 +57,21 @@ class Run:
     def advance(
         self, carry: Carry, iterations: Any, config: Config | None = None, env_params: Any = None
     ) -> tuple[Carry, dict[str, jax.Array]]:
-        """Train on, and summarize the piece. `config` and `env_params` may change their numbers.
-
-        Schedules go on, so nothing is learned once the run has passed the config's `decay_steps`.
-        """
+        """Train on, and summarize the piece. `config` and `env_params` may change their numbers."""
         if not isinstance(carry, Carry):
             raise InputError("advance takes the carry that run.init(key, state) returns.")
         setup = self.setup if config is None else self.setup.replace(config=config)
         if env_params is not None:
             if not same_structure(env_params, setup.task.params):
                 raise InputError("env_params must be the environment's own parameters, changed.")
-            setup = setup.replace(task=setup.task.replace(params=env_params))
+            setup = setup.replace(task=setup.task.with_params(env_params))
         outgrown = 0 < setup.horizon < (setup.task.time_limit or 0)
-        if outgrown or not same_structure(setup, self.setup):
+        pairs = (setup.config, self.setup.config), (setup.task.params, self.setup.task.params)
+        if outgrown or not all(same_structure(*pair) for pair in pairs):
             raise InputError(
                 "advance can change only numbers, not sizes or choices. "
                 "Call make_train again, and pass carry.state to its init."
             )
-        if env_params is not None:
-            setup = setup.replace(task=setup.task.watching_bounds())
         if isinstance(iterations, jax.Array):
             return _piece(setup, carry, iterations)
         most = MAX_COUNT // setup.pace.steps
@@ -130,9 +126,11 @@ def checked_steps(setup: Setup, steps: Any) -> int:
         )
     decay = getattr(setup.config, "decay_steps", None)
     if isinstance(decay, int) and decay <= getattr(setup.config, "learning_starts", 0):
-        raise InputError(f"decay_steps ({decay}) ends learning before learning_starts. Raise it.")
+        raise InputError(f"decay_steps ({decay}) is over before learning_starts. Raise it.")
     if max(steps + pace.steps, calls * getattr(setup.config, "updates_per_call", 1)) > MAX_COUNT:
-        raise InputError(f"A run counts at most {MAX_COUNT:,} steps and updates. Lower steps.")
+        raise TooLargeError(
+            f"A run counts at most {MAX_COUNT:,} steps and updates.", "Lower steps.", "Lower steps."
+        )
     return steps
 
 
@@ -144,7 +142,7 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     state = fresh if state is None else strong(state)
     if jax.tree.flatten(_shapes(state)) != jax.tree.flatten(_shapes(fresh)):
         raise InputError("state does not fit this run: its spec, network or optimizer differs.")
-    # Schedules read these counters. After a finished decay, a warm start would learn nothing.
+    # Schedules read these counters. A warm start begins them again.
     clocks = (".steps",) if getattr(config, "decay_steps", None) is None else (".steps", ".updates")
     state = jax.tree.map_with_path(
         lambda path, given, zero: zero if jax.tree_util.keystr(path[-1:]) in clocks else given,

@@ -19,15 +19,18 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 
-def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
+def jit(
+    function: Callable[..., Any] | None = None, *, join_kernels: bool = True, **options: Any
+) -> Any:
     """`jax.jit(function, **options)`, compiled as `train`'s own programs are.
 
     On CPU that speeds up one run or one update, and compiles sooner. Results differ from those of
     `jax.jit` by rounding alone. It must be outermost, with any `vmap`, `grad` or `jax.jit` inside.
-    Before jax 0.11.2, donating an argument forgoes most of the gain.
+    Before jax 0.11.2, donating an argument forgoes most of the gain, as does turning off
+    `join_kernels`, jaxrl's own compiler pass.
     """
     if function is None:
-        return functools.partial(jit, **options)
+        return functools.partial(jit, join_kernels=join_kernels, **options)
     if not callable(function):
         raise InputError(f"jit takes a function, such as make_train's run, not {function!r}.")
 
@@ -35,7 +38,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     def marked(*arguments: Any, **named: Any) -> Any:
         return function(*arguments, **named)
 
-    marked.__name__ = kernels.PROGRAM
+    marked.__name__ = kernels.PROGRAM if join_kernels else "unjoined_program"
     kernels.register()
     tuned = COMPILER_OPTIONS | (options.pop("compiler_options", None) or {})
     return jax.jit(marked, compiler_options=tuned, **options)

@@ -10,14 +10,18 @@ import functools
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import xla
 from jaxlib.xla_client import hlo
 
-PROGRAM = "jaxrl_program"  # only functions of this name are changed
+# Only functions of this name are changed. It is part of the key of JAX's compilation cache, which
+# knows nothing else of this pass.
+PROGRAM = f"jaxrl_{zlib.crc32(Path(__file__).read_bytes()):08x}"
 MAX_BYTES = 2**24  # larger programs hold data, which would take long to print and parse
 # Earlier versions forget which arguments were donated, once a pass changes the program.
 KEEPS_DONATION = jax.__version_info__ >= (0, 11, 2)

@@ -11,8 +11,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import gymnasium
 import jax
 import numpy as np
+from gymnax.environments import environment
 
 import jaxrl
 
@@ -25,6 +27,36 @@ EXPERIMENTS = {
     "ppo": ("Pendulum-v1", jaxrl.ppo.Config(**NORMALIZED, rollout_length=8, decay_steps=400)),
     "sac": ("Pendulum-v1", jaxrl.sac.Config(**REPLAY)),
     "cem": ("CartPole-v1", jaxrl.cem.Config(**NETWORK, population=4)),
+}
+
+
+class Board(environment.Environment):
+    """One step on a board of bytes that are 0 or 1, for a reward of 0.1."""
+
+    def __init__(self, actions):
+        self.actions = actions
+
+    def action_space(self, params):
+        return self.actions
+
+    def observation_space(self, params):
+        return gymnasium.spaces.Box(0, 1, (3, 3), np.uint8)
+
+    def reset_env(self, key, params):
+        return jax.random.bernoulli(key, 0.5, (3, 3)).astype("u1"), environment.EnvState(0)
+
+    def step_env(self, key, state, action, params):
+        return self.reset_env(key, params)[0], environment.EnvState(1), 0.1, True, {}
+
+
+# What later versions read differently.
+ODD_CONFIG = jaxrl.ppo.Config(**NORMALIZED, rollout_length=8)
+ODD_ENVS = {
+    name: (Board(actions), environment.EnvParams())
+    for name, actions in {
+        "lone-bound": gymnasium.spaces.Box(-0.01, np.inf, (1,)),
+        "from-one": gymnasium.spaces.Discrete(3, start=1),
+    }.items()
 }
 
 
@@ -41,6 +73,7 @@ def behaviour(result):
     """Each run's greedy actions, and its values if its algorithm has any."""
     setup = result.setup(0)
     obs = np.random.default_rng(0).uniform(-1, 1, (6, *setup.task.spec.obs.shape)).astype("f4")
+    obs = np.uint8(obs > 0) if setup.task.spec.obs.dtype == np.uint8 else obs
     runs = []
     for run in range(len(result.runs)):
         state, policy = result.state(run), result.policy(run, greedy=True)
@@ -56,6 +89,10 @@ def behaviour(result):
 
 
 def main(root):
+    for name, env in ODD_ENVS.items():
+        result = jaxrl.train(env, ODD_CONFIG, 64, out=root / name, eval_episodes=2, progress=False)
+        (root / name / "lock").unlink(missing_ok=True)
+        (root / f"{name}.json").write_text(json.dumps(behaviour(result)) + "\n")
     for name, (env, config) in EXPERIMENTS.items():
         env = jaxrl.make_env(env, {"max_steps_in_episode": 10})
         options = {"eval_episodes": 2, "eval_every": 80, "log_every": 40, "progress": False}

@@ -1,0 +1,68 @@
+"""From the spaces that an environment declares to jaxrl's.
+
+They are told apart by their attributes, since every suite has its own classes.
+"""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.blocks.spaces import Box, Combinations, Discrete, PyTree, Space
+from jaxrl.errors import InputError
+
+MAX_COMBINATIONS = 1_024  # with more, each part of an action is a rounded number
+
+
+def action_space(declared: Any) -> Space:
+    """The space that an agent chooses from."""
+    space = _space(declared)
+    if space is None:
+        raise InputError(
+            "The action space must be a Discrete, Box, MultiDiscrete or MultiBinary, "
+            f"not {declared!r}."
+        )
+    if isinstance(space, Box) and not hasattr(declared, "low"):
+        low, high = space.bounds
+        if math.prod((high - low + 1).ravel().tolist()) <= MAX_COMBINATIONS:
+            return Combinations(space)
+    return space
+
+
+def observation_space(declared: Any, obs: PyTree, binary: bool, read: Any = None) -> PyTree:
+    """Shapes and dtypes come from `obs`. Declarations only supply bounds and counts."""
+    if isinstance(obs, jax.ShapeDtypeStruct):
+        if binary or obs.dtype == bool:
+            return Box(0, 1, obs.shape, bool)
+        space = (read or _space)(declared)
+        if space is None or space.shape != obs.shape:
+            return Box(-np.inf, np.inf, obs.shape, obs.dtype)
+        return (
+            space
+            if isinstance(space, Discrete)
+            else Box(space.low, space.high, obs.shape, obs.dtype)
+        )
+
+    def child(path: Any, part: PyTree) -> PyTree:
+        parts = getattr(declared, "spaces", {})
+        parts = parts if isinstance(parts, dict) else dict(enumerate(parts))
+        by_name = {str(name): space for name, space in parts.items()}
+        name = jax.tree_util.keystr(path, simple=True)
+        return observation_space(by_name.get(name), part, binary, read)
+
+    return jax.tree.map_with_path(child, obs, is_leaf=lambda part: part is not obs)
+
+
+def _space(declared: Any) -> Space | None:
+    start, dtype = np.asarray(getattr(declared, "start", 0)), getattr(declared, "dtype", None)
+    if hasattr(declared, "nvec"):
+        counts = np.asarray(declared.nvec)
+        return Box(start, start + counts - 1, counts.shape, dtype or np.int32)
+    if hasattr(declared, "n") and getattr(declared, "shape", ()):
+        return Box(0, 1, declared.shape, dtype or np.int32)
+    if hasattr(declared, "n"):
+        return Discrete(int(declared.n), int(start))
+    if hasattr(declared, "low"):
+        return Box(declared.low, declared.high, declared.shape, dtype or np.float32)
+    return None
