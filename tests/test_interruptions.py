@@ -11,6 +11,7 @@ from test_sweeps import DQN, TABULAR, assert_same_result, train
 import jaxrl
 from jaxrl import InputError, reinforce
 from jaxrl.experiment import execute
+from jaxrl.experiment.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -197,6 +198,13 @@ def test_a_callback_sees_every_row_whole_however_short_the_chunks(monkeypatch):
     result = train(EPISODIC, eval_every=5, callback=lambda now: rows.extend(now.curves.values))
     assert_same_result(result, expected)
     assert str([row.tolist() for row in rows]) == str(expected.curves.values.tolist())
+
+
+@EXPERIMENTS
+def test_a_log_longer_than_its_window_on_the_device_is_the_same(experiment, monkeypatch):
+    expected, shape = train(experiment, seeds=2, log_every=7, eval_every=70), Plan.shape
+    monkeypatch.setattr(Plan, "shape", lambda *given: shape(*given)._replace(points=3))
+    assert_same_result(train(experiment, seeds=2, log_every=7, eval_every=70), expected)
 
 
 def test_python_objects_must_be_given_again_and_be_the_same(tmp_path):

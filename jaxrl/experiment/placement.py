@@ -171,7 +171,6 @@ def _remedy(plan: Plan, setup: Setup, per_run: float) -> str:
         "Lower buffer_size.": nbytes(carry.memory),
         "Use a smaller network.": nbytes(carry.state),
         "Lower num_envs.": nbytes(carry.envs),
-        "Raise log_every.": nbytes(log),
         "Lower the batch's size or eval_episodes.": per_run - nbytes((carry, log)),
     }
     return max(remedies, key=remedies.__getitem__)

@@ -99,8 +99,8 @@ class Plan:
         return ends.astype(np.int32), np.isin(ends, evaluated) & (options.eval_episodes > 0)
 
     def shape(self, setup: Setup) -> Shape:
-        """The number of points is rounded up, so that similar experiments share programs."""
-        options, points = self.options, math.ceil(len(self.points(setup)[0]) / 128) * 128
+        """A device logs into a window of one of two sizes, so that experiments share programs."""
+        options, points = self.options, 128 if len(self.points(setup)[0]) <= 128 else 2_048
         return Shape(points, options.eval_episodes, bool(options.greedy), options.join_kernels)
 
     def labels(self) -> list[dict[str, Any]]:

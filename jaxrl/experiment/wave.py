@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
@@ -32,13 +33,15 @@ class Snapshot(NamedTuple):
 @dataclasses.dataclass
 class _Batch:
     programs: Programs
+    runs: slice  # of the wave
+    put: Callable[[Any], Any]  # from the wave's arrays to its own, on its device
     setups: Any
     carry: Any = None
     log: Any = None
 
 
 class Wave:
-    """The batches of one wave on their devices."""
+    """The batches of one wave on their devices. Each holds a window of the log, the host all."""
 
     def __init__(
         self,
@@ -58,7 +61,10 @@ class Wave:
         self.scores: Scores = {step: kept[step] for step in self._evaluations if step in kept}
 
         shape = plan.shape(setup)
-        ends = np.pad(self.ends, (0, shape.points - len(self.ends)), "edge")
+        carry_like, log_like = programs.layout(setup, shape)
+        self._log = _host_log(log_like, len(members), self.ends, restored and restored.log)
+        self._window = slice(0, 0 if restored else shape.points)
+        self._points = shape.points
         setups = programs.stacked([plan.setups[member.setting] for member in members])
         seeds = np.array([member.seed for member in members], np.uint32)
 
@@ -69,23 +75,17 @@ class Wave:
                 rows = np.minimum(np.arange(first, stop), len(members) - 1)
             slot = index % len(placement.devices)
 
-            def put(tree: Any) -> Any:
-                return jax.device_put(
-                    jax.tree.map(lambda x: x[rows], tree), placement.devices[slot]
-                )
-
-            batch = _Batch(placement.programs[slot], put(setups))
+            put = functools.partial(_put, rows, placement.devices[slot])
+            batch = _Batch(placement.programs[slot], slice(first, stop), put, put(setups))
             if restored:
-                carry = jax.tree.map(
-                    with_keys, programs.layout(setup, shape)[0], put(restored.carry)
-                )
-                batch.carry, batch.log = carry, put(log)
+                batch.carry = jax.tree.map(with_keys, carry_like, put(restored.carry))
             else:
+                ends = _padded(self._log, self._window).ends[0]
                 batch.carry, batch.log = batch.programs.start(batch.setups, put(seeds), ends)
-            jax.block_until_ready(batch.log)
+                self._fetch_log(batch, slice(0, 1))
+            jax.block_until_ready(batch.carry)
             return batch
 
-        log = _lengthened(restored.log, ends) if restored else None
         self._batches = list(pool.map(load, range(-(-len(members) // placement.width))))
 
     @property
@@ -96,14 +96,22 @@ class Wave:
     def advance(self, steps: int) -> None:
         """Take about `steps` more steps in each run, but stop to make an evaluation."""
         due = self._evaluations[len(self.scores) : len(self.scores) + 1]
-        stop = min([self.reached + steps, self._options.steps, *due])
+        first = self._point_at(self.reached)
+        window = None
+        if first >= self._window.stop:
+            self._window = slice(first, first + self._points)
+            window = _padded(self._log, self._window)
+        full = int(self.ends[self._window][-1])
+        stop = min([self.reached + steps, full, *due])
 
         def train(batch: _Batch) -> Any:
+            if window is not None:
+                batch.log = batch.put(window)
             span = np.int32(self.reached), np.int32(stop)
             batch.carry, batch.log = batch.programs.advance(
                 batch.setups, batch.carry, batch.log, *span
             )
-            jax.block_until_ready(batch.log.sums)
+            self._fetch_log(batch, slice(first, self._point_at(stop - 1) + 1))
             if stop in due:
                 cap = np.int32(self._options.eval_max_steps)
                 return jax.device_get(batch.programs.score(batch.setups, batch.carry, cap))
@@ -120,17 +128,30 @@ class Wave:
         first, last = np.searchsorted(self.ends, np.clip(span, 0, MAX_COUNT).astype("i4"), "right")
         window = slice(max(first - 1, 0), last + 1)
         scores = {x: self.scores[x] for x in self.ends[window].tolist() if x in self.scores}
-        logs = (jax.tree.map(lambda x: np.asarray(x)[:, window], x.log) for x in self._batches)
-        return self._joined(list(logs)), scores
+        return jax.tree.map(lambda x: x[:, window].copy(), self._log), scores
 
     def snapshot(self, whole: bool) -> Snapshot:
         """A copy on the host. Only a `whole` one has the replay and environments to resume from."""
         left_out = {} if whole else {"memory": None, "envs": None}
-        carry, log = self._joined([(x.carry.replace(**left_out), x.log) for x in self._batches])
-        return Snapshot(self.reached, carry, log, dict(self.scores))
+        carry = self._joined([batch.carry.replace(**left_out) for batch in self._batches])
+        return Snapshot(self.reached, carry, jax.tree.map(np.copy, self._log), dict(self.scores))
+
+    def _point_at(self, step: int) -> int:
+        """The point of an iteration that starts at a step."""
+        return int(np.searchsorted(self.ends[:-1], np.int32(step), "right"))
+
+    def _fetch_log(self, batch: _Batch, points: slice) -> None:
+        for name in ("counters", "sums"):
+            target = getattr(self._log, name)[batch.runs, points]
+            held = np.asarray(getattr(batch.log, name))[:, points.start - self._window.start :]
+            target[:] = held[: len(target), : target.shape[1]]
 
     def _joined(self, batches: list[Any]) -> Any:
         return jax.tree.map(functools.partial(_on_host, len(self.members)), *batches)
+
+
+def _put(rows: Any, device: Any, tree: Any) -> Any:
+    return jax.device_put(jax.tree.map(lambda x: x[rows], tree), device)
 
 
 def _on_host(runs: int, *batches: Any) -> np.ndarray:
@@ -165,12 +186,18 @@ def with_keys(like: Any, x: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key(like) else x
 
 
-def _lengthened(log: Log, ends: np.ndarray) -> Log:
-    """A restored log with the points of a run that may have been extended."""
+def _host_log(like: Log, runs: int, ends: np.ndarray, restored: Log | None) -> Log:
+    """A log of all points. A restored one may be of a shorter or a longer run."""
+    log = jax.tree.map(lambda x: np.zeros((runs, len(ends), *x.shape[1:]), x.dtype), like)
+    if restored:
+        points = min(len(ends), restored.sums.shape[1])
+        log.counters[:, :points] = restored.counters[:, :points]
+        log.sums[:, :points] = restored.sums[:, :points]
+    log.ends[:] = ends
+    return log
 
-    def pad(x: Any) -> Any:
-        x = x[:, : len(ends)]  # an extension that was called off had more
-        return np.pad(x, [(0, len(ends) - x.shape[1]) if i == 1 else (0, 0) for i in range(x.ndim)])
 
-    ends_of_each = np.broadcast_to(ends, (len(log.sums), len(ends)))
-    return log.replace(ends=ends_of_each, counters=pad(log.counters), sums=pad(log.sums))
+def _padded(log: Log, window: slice) -> Log:
+    """A window of a log. Points beyond the last lie out of any run's reach."""
+    places = np.minimum(np.arange(window.start, window.stop), log.ends.shape[1] - 1)
+    return jax.tree.map(lambda x: x[:, places], log)
