@@ -99,7 +99,7 @@ def normalizer(inputs: PyTree, config: NormalizerConfig) -> Normalizer:
 def observe(old: Normalizer, inputs: PyTree, rollout: Transition, config: Config) -> Normalizer:
     """Merge in a `[time, env]` rollout, whose observations are the batch `inputs`."""
     obs = [*map(update, old.obs, jax.tree.leaves(inputs))] if old.obs else None
-    if old.returns is None:
+    if old.returns is None or old.running_return is None:
         return old._replace(obs=obs)
     if rollout.reward.shape[1] != config.num_envs:
         raise InputError(

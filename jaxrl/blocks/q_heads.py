@@ -44,9 +44,9 @@ class HeadConfig(Settings):
     def validate(self) -> None:
         super().validate()
         low, high = self.value_min, self.value_max
-        if not any(x is None or is_traced(x) for x in (low, high)) and np.any(
-            np.less_equal(high, low)
-        ):  # type: ignore[arg-type]
+        if low is None or high is None or is_traced(low) or is_traced(high):
+            return
+        if np.any(low >= high):
             raise InputError(f"value_min ({low}) must be below value_max ({high}).")
 
     def first_bound(self) -> jax.Array | None:

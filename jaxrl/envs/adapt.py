@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -69,7 +69,7 @@ def _checked_pair(pair: Any) -> tuple[Any, Any]:
         )
     params = getattr(env, "default_params", None) if params is None else params
     if getattr(params, "max_steps_in_episode", NO_LIMIT) is None:
-        params = dataclasses.replace(params, max_steps_in_episode=NO_LIMIT)
+        params = dataclasses.replace(cast(Any, params), max_steps_in_episode=NO_LIMIT)
     return env, params
 
 

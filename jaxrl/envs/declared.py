@@ -59,7 +59,7 @@ def _space(declared: Any) -> Space | None:
     if hasattr(declared, "nvec"):
         counts = np.asarray(declared.nvec)
         return Box(start, start + counts - 1, counts.shape, dtype or np.int32)
-    if hasattr(declared, "n") and getattr(declared, "shape", ()):
+    if hasattr(declared, "n") and np.size(getattr(declared, "shape", ())):
         return Box(0, 1, declared.shape, dtype or np.int32)
     if hasattr(declared, "n"):
         return Discrete(int(declared.n), int(start))

@@ -48,7 +48,7 @@ def with_joined_ring(saved: Arrays, memory: Any) -> Arrays:
         return saved.pop(f"carry.memory.data.{name}").astype(kind.dtype, copy=False)
 
     table = packing.pack(jax.tree.map_with_path(field, jax.tree.unflatten(*memory.fields)), 2, np)
-    return saved | {f"carry.memory.table.{dtype}": x for dtype, x in table.items()}
+    return saved | {f"carry.memory.table.{dtype}": np.asarray(x) for dtype, x in table.items()}
 
 
 def with_same_reward_scale(saved: Arrays) -> Arrays:

@@ -83,7 +83,7 @@ def times(count: Any, body: Callable[[S, Any], tuple[S, Any]], record: Record[S]
         return record(*staging.scan(body, state, jnp.arange(BLOCK), passes), real)
 
     def in_blocks() -> S:
-        whole, rest = divmod(count, BLOCK)
+        whole, rest = count // BLOCK, count % BLOCK
         is_traced = isinstance(count, jax.Array)
         most = loop(whole, block, state) if is_traced or whole else state
         return block(most, rest) if is_traced or rest else most

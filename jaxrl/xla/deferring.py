@@ -27,7 +27,7 @@ def deferred(function: Callable[..., Any], *arguments: Any) -> Any:
     known = [None if i in traced else x for i, x in enumerate(leaves)]
 
     def of_arrays(*arrays: Any) -> Any:
-        return function(*structure.unflatten(_with(known, traced, arrays)))
+        return function(*jax.tree.unflatten(structure, _with(known, traced, arrays)))
 
     with tracing_for("cpu"):
         cpu, result = jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)

@@ -72,7 +72,7 @@ def _unrolled_while(passes: int, *operands: Any, **loop: Any) -> list[Any]:
 
 def without_waits(function: Callable[[], Any], passes: int) -> Any:
     """`function()` with no condition to test under `vmap`, if its loops end within `passes`."""
-    forms = {
+    forms: Forms = {
         "while": functools.partial(_unrolled_while, passes),
         "custom_vmap_call": lambda *operands, call, **_: core.jaxpr_as_fun(call)(*operands),
     }
