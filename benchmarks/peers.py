@@ -87,19 +87,19 @@ def work(row: Row) -> None:
 def describe() -> None:
     """Print the hardware and versions. The driver itself must not hold the device."""
     import jax
-    import joblib
 
-    info, device = Path("/proc/cpuinfo"), jax.devices()[0]
-    lines = info.read_text().splitlines() if info.exists() else []
-    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    from jaxrl.bench.measure import processor
+    from jaxrl.runtime.placement import cores
+
+    device = jax.devices()[0]
     names = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
     installed = [name for name in names if any(metadata.distributions(name=name))]
     machine = {
         "backend": device.platform,
         "device": device.device_kind,
         "devices": jax.device_count(),
-        "cpu": next(models, platform.processor()),
-        "cores": joblib.cpu_count(),
+        "cpu": processor(),
+        "cores": cores(),
         "python": platform.python_version(),
         **{name: metadata.version(name) for name in installed},
         "xla_flags": os.environ.get("XLA_FLAGS", ""),

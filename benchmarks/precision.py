@@ -16,7 +16,7 @@ from jax._src.lax.lax import _dot_general_lower
 from jax.interpreters import mlir
 
 import jaxrl
-from jaxrl.experiment import programs
+from jaxrl.runtime import programs
 
 MANTISSA_BITS = {"float32": 23, "TF32": 10, "bfloat16": 7}
 SEEDS = range(1000, 1016)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jaxrl
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.blocks import notation
-from jaxrl.blocks.settings import Settings
+from jaxrl.core.settings import Settings
+from jaxrl.networks import notation
 
 PAGE = Path(__file__).with_name("api.md")
 
@@ -25,12 +25,12 @@ def signature(name, thing):
 
 def prose(thing):
     """A docstring as Markdown, in which the entries under Args and the like become a list."""
-    lines = []
-    for line in (inspect.getdoc(thing) or "").splitlines():
+    lines, (text, prompt, example) = [], (inspect.getdoc(thing) or "").partition(">>> ")
+    for line in text.splitlines():
         is_entry = line.startswith("    ") and not line.startswith("     ") and ": " in line
-        name, _, text = line.strip().partition(": ")
-        lines.append(f"- `{name}`: {text}" if is_entry and " " not in name else line.strip())
-    return "\n".join(lines)
+        name, _, rest = line.strip().partition(": ")
+        lines.append(f"- `{name}`: {rest}" if is_entry and " " not in name else line.strip())
+    return "\n".join(lines) + (f"\n```pycon\n{prompt}{example}\n```" if prompt else "")
 
 
 def settings_table(cls):
@@ -46,7 +46,12 @@ def settings_table(cls):
 
 def members(cls):
     """A class's own documented methods and properties."""
-    for name, member in vars(cls).items():
+    for name, member in {
+        k: x
+        for base in cls.__mro__[::-1]
+        if base.__module__.startswith("jaxrl")
+        for k, x in vars(base).items()
+    }.items():
         if name.startswith("_") or name == "replace" or not getattr(member, "__doc__", None):
             continue
         if inspect.isfunction(member) or isinstance(member, property):

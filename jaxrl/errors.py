@@ -69,6 +69,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     choices, typed = {_plain(choice): choice for choice in known}, _plain(name)
     near = [x for x in choices if typed in USUAL_NAMES.get(x, "").split()]
     near += [x for x in choices if sorted(x) == sorted(typed)]
+    near += [x for x in choices if len(x) == len(typed) > 2 and sum(map(str.__ne__, x, typed)) == 1]
     near += difflib.get_close_matches(typed, choices, n=1, cutoff=0.8)
     near += [x for x in choices if len(typed) > 3 and x.startswith(f"{typed}_")]
     if near:

@@ -11,9 +11,10 @@ from probes import assert_close, key, keys, only_on_cpu, short_or_long, two_step
 
 import jaxrl
 from jaxrl import dqn
-from jaxrl.blocks.exploration import epsilon_greedy
+from jaxrl.core.transition import blank
 from jaxrl.envs.adapt import make_task
 from jaxrl.loops.evaluation import evaluate
+from jaxrl.rules.exploration import epsilon_greedy
 from jaxrl.xla import graph, packing, staging
 from jaxrl.xla.control import BLOCK, recurrence
 from jaxrl.xla.platforms import tracing_for
@@ -89,6 +90,28 @@ def test_environments_step_the_same_without_their_waits(name):
     cpu, accelerator = on_both(play, key())
     assert_close(cpu, accelerator, 0)
     assert cpu.reward.any()
+
+
+def test_a_wrappers_own_loop_keeps_its_length():
+    class Counting(jaxrl.wrappers.Wrapper):
+        def step(self, *arguments):
+            obs, state, reward, *rest = self.env.step(*arguments)
+            return obs, state, jax.lax.while_loop(lambda x: x < 20, lambda x: x + 1, reward), *rest
+
+    task = make_task(jaxrl.make_env("Asterix-MinAtar", wrappers=[Counting]))
+    with tracing_for("accelerator"):
+        step = jax.jit(lambda key: task.step(key, task.reset(key, 1), np.int32([0]))[1].reward)
+        assert step(key()).tolist() == [20]
+
+
+def test_passes_that_were_not_made_leave_gradients_finite():
+    def total(weight):
+        def body(x, _):
+            return x + 1, jnp.sqrt((weight * x) ** 2)
+
+        return staging.scan(body, 1.0, jnp.arange(8), passes=3)[1][:3].sum()
+
+    assert jax.grad(total)(2.0) == 1 + 2 + 3
 
 
 def loop_of(jaxpr):
@@ -180,7 +203,7 @@ def test_a_run_that_closes_over_a_traced_value_still_has_both_forms():
 def test_no_product_on_a_tpu_rounds_to_bfloat16_unless_asked(network, chosen, expected):
     config = dqn.Config(**{**REPLAY, "network": network})
     spec = jaxrl.Spec(jaxrl.Box(0, 1, (6,)), jaxrl.Discrete(6))
-    batch = jaxrl.blocks.transition.blank(spec, 7)
+    batch = blank(spec, 7)
     with jax.default_matmul_precision(chosen):
         text = exported(dqn.update, "tpu", key(), dqn.init(key(), spec, config), batch, config)
     assert set(re.findall(r"dot_general.*precision = \[(\w+)", text)) == {expected}

@@ -17,7 +17,9 @@ from probes import Clock, ClockParams, assert_close, key, keys
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, Spec, Transition, a2c, ppo, q_actor_critic
-from jaxrl.blocks import distributions, minibatches, normalization, returns
+from jaxrl.algorithms.parts import minibatches
+from jaxrl.networks import normalization
+from jaxrl.rules import distributions, returns
 
 SPEC, GAMMA = Spec(Box(-9, 9, (2,)), Discrete(3)), LINEAR["gamma"]
 BATCH = random_batch(SPEC, 4, 3).replace(weight=np.linspace(0.5, 2, 12, dtype="f4").reshape(4, 3))

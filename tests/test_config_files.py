@@ -5,9 +5,10 @@ import pytest
 import jaxrl
 from jaxrl import InputError
 from jaxrl.algorithms import BUILT_IN, registry
-from jaxrl.blocks import notation
 from jaxrl.cli import train_flags
-from jaxrl.experiment import config_file, folder
+from jaxrl.experiment import config_file
+from jaxrl.networks import notation
+from jaxrl.storage import folder
 
 FILE = """\
 # Gravité

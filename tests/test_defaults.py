@@ -10,10 +10,11 @@ from probes import Clock, ClockParams, assert_close, key
 
 import jaxrl
 from jaxrl import InputError, dqn, ppo, wrappers
-from jaxrl.blocks.normalization import standardized_advantages
-from jaxrl.blocks.transition import blank
 from jaxrl.cli.main import main
+from jaxrl.core.transition import blank
 from jaxrl.envs.adapt import make_task
+from jaxrl.envs.identity import identity
+from jaxrl.rules import standardized_advantages
 
 LINEAR = jaxrl.MLP(())
 
@@ -71,6 +72,32 @@ def test_a_loss_of_ones_own_cannot_leave_c51_without_its_range():
     state = dqn.init(key(), jaxrl.env_spec("CartPole-v1"), config)
     with pytest.raises(InputError, match="the batch too"):
         dqn.apply_gradients(state, state.params, config)
+
+
+def test_a_state_without_a_fitted_range_needs_the_one_that_it_had():
+    config = dqn.Config(head="c51", network=LINEAR)
+    state = dqn.init(key(), jaxrl.env_spec("CartPole-v1"), config.replace(value_min=0, value_max=9))
+    with pytest.raises(InputError, match="no range of returns"):
+        dqn.q_values(state, np.zeros((1, 4)), config)
+
+
+def test_a_tasks_identity_has_its_settings_and_not_its_counters():
+    class Scaled(Clock):
+        def __init__(self, scale, shift=0):
+            super().__init__(show=lambda time: np.float32([shift]))
+            self.k, self.calls = scale, 0
+
+        def step_env(self, *arguments):
+            self.calls += 1
+            return super().step_env(*arguments)
+
+    used = Scaled(1)
+    used.calls = 99
+    first, *others = (
+        identity(make_task((env, ClockParams())))
+        for env in (Scaled(1), used, Scaled(4), Scaled(1, 2))
+    )
+    assert [first == other for other in others] == [True, False, False]
 
 
 def test_training_past_a_spent_decay_learns_or_is_refused_untouched(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from jaxrl.algorithms import registry
 from jaxrl.cli.main import main
-from jaxrl.experiment import plan
+from jaxrl.experiment import planning as plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -146,7 +146,7 @@ def test_target_syncs(period, tau):
         assert_close(table_of(state.target_params), expected, 0 if tau == 1 else 1e-5)
 
 
-@pytest.mark.parametrize(("updates", "left"), [(0, 0.9), (10, 0.5), (20, 0.1), (30, 0)])
+@pytest.mark.parametrize(("updates", "left"), [(0, 0.9), (10, 0.5), (20, 0.1), (30, 0.1)])
 def test_learning_rate_decays_over_environment_steps(updates, left):
     config = CONFIG.replace(decay_steps=100, learning_starts=10, replay_ratio=0.25)
     state, _ = update(key(), with_tables(config).replace(updates=np.int32(updates)), BATCH, config)

@@ -11,13 +11,15 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from experiments import TABULAR, assert_same_result, train
 from probes import assert_close, assert_same
-from test_sweeps import TABULAR, assert_same_result, train
 
 import jaxrl
 from jaxrl import InputError, StorageError, presets, q_learning
-from jaxrl.experiment import arrays, checkpoints, folder, placement
-from jaxrl.experiment.plan import make_plan
+from jaxrl.experiment import manifests
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import placement
+from jaxrl.storage import arrays, checkpoints, folder
 
 LAST, EARLIER = "waves/0000/0000000200", "waves/0000/0000000100"
 
@@ -186,16 +188,16 @@ def test_a_setting_that_a_folder_lacks_takes_its_default_and_not_the_preset(out,
     manifest = folder.read_manifest(out)
     del manifest["experiment"]["config"]["double"], manifest["experiment"]["memory_gib"]
     monkeypatch.setattr(presets, "_table", lambda *_: ("a new preset", {"double": True}))
-    assert folder.replan(manifest, None, None, None).config == TABULAR["config"]
+    assert manifests.replan(manifest, None, None, None).config == TABULAR["config"]
 
 
 def test_a_subclass_of_a_config_counts_as_code():
     class Mine(q_learning.Config):
         pass
 
-    manifest = folder.describe(make_plan(TABULAR["env"], Mine(), steps=10))
+    manifest = manifests.describe(make_plan(TABULAR["env"], Mine(), steps=10))
     with pytest.raises(InputError, match="pass the same config="):
-        folder.replan(manifest, None, None, None)
+        manifests.replan(manifest, None, None, None)
 
 
 def test_text_in_a_table_is_no_formula_and_keeps_its_cell(original, tmp_path):

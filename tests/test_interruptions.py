@@ -4,14 +4,13 @@ import signal
 
 import flax.linen as nn
 import pytest
+from experiments import DQN, TABULAR, assert_same_result, finished, python, train, waves
 from probes import only_on_cpu, short_or_long
-from test_placement import finished, python, waves
-from test_sweeps import DQN, TABULAR, assert_same_result, train
 
 import jaxrl
 from jaxrl import InputError, reinforce
-from jaxrl.experiment import execute
-from jaxrl.experiment.plan import Plan
+from jaxrl.runtime import execute
+from jaxrl.runtime.plan import Plan
 
 
 @pytest.fixture(autouse=True)
@@ -56,11 +55,12 @@ def checkpoints(folder):
 VICTIM = """
 import os, pkgutil, sys
 from jaxrl.cli.main import main
-from jaxrl.experiment import execute, placement
+from jaxrl.runtime import execute
+from jaxrl.runtime import placement
 owner, name, calls, number, *arguments = sys.argv[1:]
 execute.CHUNK_SECONDS = 1e9  # a wave's first chunk is one iteration; others end at evaluations
 placement.workers, placement.CPU_WAVE_RUNS_PER_CORE = lambda: 2, 1
-owner, seen = pkgutil.resolve_name("jaxrl.experiment." + owner), []
+owner, seen = pkgutil.resolve_name("jaxrl." + owner), []
 function = getattr(owner, name)
 def signalling(*args):
     result = function(*args)
@@ -85,21 +85,21 @@ def test_real_processes_stopped_at_several_moments(tmp_path):
         return status
 
     start = "train", "--config", tmp_path / "whole/config.toml", "--out", out
-    assert stop("wave:Wave", "advance", 1, signal.SIGKILL, *start) == -signal.SIGKILL
+    assert stop("runtime.wave:Wave", "advance", 1, signal.SIGKILL, *start) == -signal.SIGKILL
     assert waves(out) == [[0, 1], [2, 3], [4]]
     with pytest.raises(InputError, match="no checkpoint yet"):
         jaxrl.load(out)
 
-    assert stop("wave:Wave", "advance", 2, signal.SIGINT) == 130
+    assert stop("runtime.wave:Wave", "advance", 2, signal.SIGINT) == 130
     assert checkpoints(out) == ["0000/0000000020", "0000/0000000200"]
     assert "5 runs are unfinished" in jaxrl.load(out).summary()
 
     # Within a checkpoint's write: its arrays and tables are there, but not yet its index.
-    assert stop("checkpoints", "write_tables", 4, signal.SIGKILL) == -signal.SIGKILL
+    assert stop("storage.checkpoints", "write_tables", 4, signal.SIGKILL) == -signal.SIGKILL
     assert checkpoints(out)[-2:] == ["0001/0000000020", "0001/0000000200.partial"]
     assert jaxrl.load(out).runs["steps"].tolist() == [400, 400, 20, 20]
 
-    assert stop("wave:Wave", "advance", 4, signal.SIGTERM) == 143
+    assert stop("runtime.wave:Wave", "advance", 4, signal.SIGTERM) == 143
     assert checkpoints(out)[2:] == ["0001/0000000200", "0001/0000000400", "0002/0000000020"]
 
     trained = set()

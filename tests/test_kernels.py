@@ -12,8 +12,8 @@ import pytest
 from probes import assert_close, only_on_cpu
 
 import jaxrl
-from jaxrl.experiment import placement
-from jaxrl.experiment.plan import make_plan
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import placement
 from jaxrl.xla import kernels
 
 pytestmark = only_on_cpu

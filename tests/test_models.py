@@ -9,9 +9,9 @@ from scipy.special import expit
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, Spec, Transition, dyna, dyna_q
-from jaxrl.blocks import tabular_model
-from jaxrl.blocks.normalization import Moments
-from jaxrl.blocks.tabular_model import Imagined
+from jaxrl.algorithms.parts import tabular_model
+from jaxrl.algorithms.parts.tabular_model import Imagined
+from jaxrl.networks.normalization import Moments
 
 SPEC = Spec(Discrete(5), Discrete(3))
 

@@ -8,7 +8,7 @@ from probes import assert_close, key
 
 import jaxrl
 from jaxrl import Box, Discrete, InputError, dqn
-from jaxrl.blocks.layers import Dense
+from jaxrl.networks.layers import Dense
 from jaxrl.xla.platforms import tracing_for
 
 
@@ -110,7 +110,7 @@ def test_mlp_equals_numpy(layer_norm, activation):
 )
 def test_what_a_network_receives(space, rescale, raw, expected):
     config, spec = dqn.Config(rescale_obs=rescale), jaxrl.Spec(space, Discrete(2))
-    assert_close(jax.jit(lambda obs: config.inputs(spec, obs))(raw), np.array(expected))
+    assert_close(jax.jit(lambda obs: dqn.encoded(spec, obs, config))(raw), np.array(expected))
 
 
 @pytest.mark.parametrize(

@@ -1,50 +1,20 @@
 """Waves, devices and processes change where a run goes, and never what it computes."""
 
 import gc
-import json
 import math
-import os
 import socket
-import subprocess
-import sys
 import tracemalloc
 import types
-from pathlib import Path
 
 import jax
 import pytest
+from experiments import DQN, TABULAR, assert_same_result, finished, python, train, waves
 from probes import only_on_cpu
-from test_sweeps import DQN, TABULAR, assert_same_result, train
 
 import jaxrl
 from jaxrl import InputError
-from jaxrl.experiment import memory, placement, programs
-from jaxrl.experiment.plan import make_plan
-
-
-def waves(folder):
-    return json.loads((folder / "manifest.json").read_text())["waves"]
-
-
-def python(script, *arguments, **environment):
-    """Start a script on the CPU. It can import these tests, and shares a compilation cache."""
-    environment |= {
-        "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": str(Path(__file__).parent),
-        "JAX_COMPILATION_CACHE_DIR": os.path.join(os.environ["XDG_CACHE_HOME"], "scripts"),
-    }
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=os.environ | environment, **pipes)
-
-
-def finished(process):
-    """A process's exit status, output and errors."""
-    try:
-        out, err = process.communicate(timeout=120)
-    finally:
-        process.kill()
-    return process.returncode, out, err
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import memory, placement, programs
 
 
 @only_on_cpu
@@ -165,8 +135,8 @@ def test_a_rehearsal_runs_the_programs_that_train():
 
 
 def test_a_checkpoint_is_on_the_host_once_and_a_resumed_one_is_let_go(tmp_path):
-    config, held = DQN["config"].replace(buffer_size=200_000), []
-    wave_bytes = 3 * 200_000 * 48
+    config, held = DQN["config"].replace(buffer_size=800_000), []
+    wave_bytes = 3 * 800_000 * 48
     train(DQN, config=config, seeds=3, steps=100, out=tmp_path)
     tracemalloc.start()  # which sees NumPy's arrays, and not the device's
     try:
@@ -257,8 +227,10 @@ jax.distributed.initialize(
     address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
 )
 import time, jaxrl
-from jaxrl.experiment import folder, processes, wave
-from test_sweeps import TABULAR, train
+from jaxrl.storage import folder
+from jaxrl.runtime import processes
+from jaxrl.runtime import wave
+from experiments import TABULAR, train
 
 used, advance = set(), wave.Wave.advance
 def watched(self, steps):

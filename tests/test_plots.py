@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
+from experiments import NAN, made_up
 from PIL import Image
 from probes import Clock, ClockParams
-from test_stats import NAN, made_up
 
 import jaxrl
 from jaxrl import InputError

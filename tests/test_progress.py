@@ -5,11 +5,11 @@ import sys
 
 import pandas as pd
 import pytest
+from experiments import TABULAR, train
 from tensorboardX.proto.event_pb2 import Event
-from test_sweeps import TABULAR, train
 
 import jaxrl
-from jaxrl.experiment import execute
+from jaxrl.runtime import execute
 
 
 def test_progress_in_words():

@@ -20,7 +20,8 @@ from probes import assert_close, key, keys, two_steps
 
 import jaxrl
 from jaxrl import Box, Discrete, Spec, dqn, replay
-from jaxrl.blocks import noisy, sum_tree
+from jaxrl.networks import noisy
+from jaxrl.replay import sum_tree
 
 SPEC = Spec(Box(-9, 9, (2,)), Discrete(3))
 BATCH = random_batch(SPEC, 8).replace(
@@ -52,7 +53,7 @@ def quantile_loss(quantiles, targets):
 
 
 def test_the_c51_projection():
-    head = dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2).q_head()
+    head = dqn.q_head(dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2))
     logits = np.log(np.float32([0.1, 0.2, 0.3, 0.4]))[:, None]
     reward, discount = np.float32([0, 0.25, 1, -7, 0]), np.float32([1, 0, 1, 1, 0.5])
     expected = [

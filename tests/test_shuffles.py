@@ -6,7 +6,7 @@ import pytest
 from probes import key
 from scipy.stats import chisquare
 
-from jaxrl.blocks.minibatches import shuffles
+from jaxrl.algorithms.parts.minibatches import shuffles
 
 
 def drawn(rows, count):

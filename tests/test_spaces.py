@@ -17,7 +17,7 @@ from jaxrl.envs.adapt import make_task
 
 def network_input(env):
     task = make_task((env, ClockParams()))
-    return dqn.Config().inputs(task.spec, task.reset(key(), 1).obs)[0]
+    return dqn.encoded(task.spec, task.reset(key(), 1).obs, dqn.Config())[0]
 
 
 @pytest.mark.parametrize(

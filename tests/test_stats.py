@@ -1,33 +1,11 @@
 """Statistics and summaries, on made-up results whose answers can be worked out by hand."""
 
 import numpy as np
-import pandas as pd
 import pytest
+from experiments import NAN, made_up
 
 import jaxrl
 from jaxrl import InputError, stats
-from jaxrl.experiment.tables import Tables
-
-NAN = np.nan
-
-
-def made_up(scores, labels=({},), **experiment):
-    """A result whose runs reach half their score at step 100 and all at 200. NaN diverges."""
-    scores, run = np.array(scores, float), np.arange(len(scores))
-    seeds = len(scores) // len(labels)
-    runs = {"run": run, "seed": run % seeds, "steps": 200, "updates": 50}
-    runs |= {"final_return": scores, "diverged": np.isnan(scores)}
-    returns = np.outer(np.nan_to_num(scores, nan=1e6), [0.5, 1]).ravel()
-    curves = {"run": run.repeat(2), "step": np.tile([100, 200], len(run)), "train_return": returns}
-    defaults = {"algorithm": "dqn", "env": "Task", "seeds": seeds, "steps": 200, "config": {}}
-    manifest = {
-        "experiment": defaults | {"eval_episodes": 4, "greedy": True} | experiment,
-        "labels": list(labels),
-        "config_source": "your config",
-        "backend": "cpu",
-    }
-    tables = Tables(pd.DataFrame(runs), pd.DataFrame(curves), pd.DataFrame())
-    return jaxrl.Result(manifest, tables, {}, None, compile_seconds=1, run_seconds=2)
 
 
 def test_the_interquartile_mean_drops_a_quarter_at_each_end():

@@ -10,7 +10,7 @@ import pytest
 from probes import assert_close
 
 import jaxrl
-from jaxrl.experiment import migrations
+from jaxrl.storage import migrations
 
 DATA = Path(__file__).parent / "data"
 STORING = runpy.run_path(DATA / "store_folders.py")
@@ -48,6 +48,15 @@ def test_a_folder_opens_under_any_name_even_if_a_bracket_cost_it_its_index(name,
     (agents / "manifest.ocdbt").unlink()
     assert_close(migrations.stored_arrays(agents), expected, 0)
     assert expected["updates"].tolist() == [76, 76]
+
+
+def test_a_stored_word_for_a_boolean_stays_true():
+    saved = {"env_arguments": {"is_slippery": "no", "map_name": "4x4"}}
+    saved["config"] = {"network": 'MLP(activation="relu", layer_norm="no", bfloat16=False)'}
+    assert migrations.with_words_as_true(saved) == {
+        "env_arguments": {"is_slippery": True, "map_name": "4x4"},
+        "config": {"network": 'MLP(activation="relu", layer_norm=True, bfloat16=False)'},
+    }
 
 
 @pytest.mark.parametrize("name", NAMES)

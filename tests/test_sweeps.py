@@ -1,58 +1,15 @@
-"""Sweeps: what shares a program, how runs are labelled, and what comes out of one.
-
-The tiny experiments at the top serve the other tests of this layer too, so each compiles once.
-"""
+"""Sweeps: what shares a program, how runs are labelled, and what comes out of one."""
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
+from experiments import DQN, TABULAR, assert_same_result, train
 from probes import assert_same, only_on_cpu
 
 import jaxrl
-from jaxrl import InputError, dqn, q_learning
-from jaxrl.experiment import programs
-from jaxrl.experiment.plan import make_plan
-
-DQN = {
-    "env": "CartPole-v1",
-    "config": dqn.Config(
-        network=jaxrl.MLP((8,)),
-        num_envs=4,
-        batch_size=8,
-        buffer_size=128,
-        learning_starts=16,
-        replay_ratio=0.25,
-        epsilon_steps=200,
-        target_period=7,
-    ),
-    "steps": 400,
-    "log_every": 50,
-    "eval_episodes": 2,
-    "progress": False,
-}
-TABULAR = {
-    "env": jaxrl.make_env("CliffWalking-textbook", {"max_steps_in_episode": 20}),
-    "config": q_learning.Config(learning_rate=0.5),
-    "steps": 200,
-    "log_every": 50,
-    "log_episodes": 4,
-    "eval_episodes": 2,
-    "progress": False,
-}
-
-
-def train(experiment, **changes):
-    return jaxrl.train(**{**experiment, **changes})
-
-
-def assert_same_result(actual, expected):
-    """Every table, and the first and last runs' states."""
-    tolerance = {"check_exact": True} if jax.default_backend() == "cpu" else {"atol": 1e-2}
-    for tables in zip(actual.tables, expected.tables, strict=True):
-        pd.testing.assert_frame_equal(*tables, **tolerance)
-    for run in expected.runs["run"].iloc[[0, -1]]:
-        assert_same(actual.state(run), expected.state(run))
+from jaxrl import InputError, dqn
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import programs
 
 
 @pytest.fixture(scope="module")

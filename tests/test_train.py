@@ -12,8 +12,8 @@ from probes import assert_close, assert_same, key
 
 import jaxrl
 from jaxrl import InputError, dqn
-from jaxrl.experiment import programs
-from jaxrl.experiment.plan import make_plan
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import programs
 
 TRACES = []
 

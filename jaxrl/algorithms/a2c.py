@@ -11,16 +11,19 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.blocks import normalization, optimizers, returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import RolloutConfig, bind
-from jaxrl.blocks.distributions import Distribution, choose
-from jaxrl.blocks.normalization import Normalizer, NormalizerConfig
-from jaxrl.blocks.optimizers import Learner, OptimizerConfig
-from jaxrl.blocks.policies import PolicyConfig
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch, merge_axes
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import RolloutConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example
+from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch, merge_axes
+from jaxrl.networks import normalization, optimizers
+from jaxrl.networks.normalization import Normalizer, NormalizerConfig
+from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.rules.distributions import Distribution, choose
 
 
 class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
@@ -33,8 +36,10 @@ class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
     normalize_advantages: bool = setting(False, doc="Standardize each batch's advantages.")
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The normalizer is part of the state, so a saved policy acts as it did in training."""
+
+    clocks = ("updates", "steps")
 
     policy: Learner
     critic: Learner
@@ -67,16 +72,18 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy and critic."""
     spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
-    inputs = config.inputs(spec, zeros(spec.obs, 1))
-    policy = optimizers.learner(config.policy(spec).init(policy_key, inputs), config)
-    critic = optimizers.learner(config.critic(spec).init(critic_key, inputs), config)
+    inputs = example(spec, config)
+    policy = optimizers.learner(policy_network(spec, config).init(policy_key, inputs), config)
+    critic = optimizers.learner(value_network(spec, config).init(critic_key, inputs), config)
     normalizer = normalization.normalizer(inputs, config)
     return State(policy, critic, normalizer, jnp.int32(0), jnp.int32(0), spec)
 
 
 def distribution(state: State, obs: PyTree, config: Config) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    return config.policy(state.spec).apply(state.policy.params, _inputs(state, obs, config))
+    return policy_network(state.spec, config).apply(
+        state.policy.params, _inputs(state, obs, config)
+    )
 
 
 @explains_misuse
@@ -97,13 +104,17 @@ def prepare(state: State, batch: Transition, config: Config) -> tuple[Samples, N
     """A rollout's advantages and value targets, and the normalizer once it has seen the rollout."""
     shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
     normalizer = normalization.observe(
-        state.normalizer, config.inputs(state.spec, flat.obs), batch, config
+        state.normalizer, encoded(state.spec, flat.obs, config), batch, config
     )
     # Observations keep the statistics that they were acted on with.
     values, next_values = (_critic(state, obs, config) for obs in (flat.obs, flat.next_obs))
     scaled = batch.replace(reward=batch.reward / normalizer.reward_scale)
-    target = returns.lambda_returns(
-        scaled, next_values.reshape(shape), config.gamma, config.gae_lambda
+    target = rules.lambda_returns(
+        scaled.reward,
+        scaled.discount(config.gamma),
+        next_values.reshape(shape),
+        scaled.done,
+        config.gae_lambda,
     )
     inputs, weight = _inputs(state, flat.obs, config), jnp.broadcast_to(flat.weights, values.shape)
     target = target.ravel()
@@ -119,11 +130,14 @@ def actor_critic_loss(
 ) -> tuple[jax.Array, Metrics]:
     """The losses of both networks, where the actor climbs `objective(log_prob, advantage)`."""
     policy_params, critic_params = params
-    policy, advantage = config.policy(spec).apply(policy_params, samples.inputs), samples.advantage
+    policy, advantage = (
+        policy_network(spec, config).apply(policy_params, samples.inputs),
+        samples.advantage,
+    )
     if config.normalize_advantages:
-        advantage = normalization.standardized_advantages(advantage)
+        advantage = rules.standardized_advantages(advantage)
     policy_loss = -jnp.mean(samples.weight * objective(policy.log_prob(samples.action), advantage))
-    error = samples.target - config.critic(spec).apply(critic_params, samples.inputs)[:, 0]
+    error = samples.target - value_network(spec, config).apply(critic_params, samples.inputs)[:, 0]
     value_loss, entropy = jnp.mean(samples.weight * error**2) / 2, policy.entropy().mean()
     total = policy_loss + value_loss - config.entropy_weight * entropy
     return total, Metrics(policy_loss, value_loss, entropy)
@@ -156,8 +170,13 @@ def update(
 
 
 def _inputs(state: State, obs: PyTree, config: Config) -> PyTree:
-    return state.normalizer.standardize(config.inputs(state.spec, obs))
+    return state.normalizer.standardize(encoded(state.spec, obs, config))
 
 
 def _critic(state: State, obs: PyTree, config: Config) -> jax.Array:
-    return config.critic(state.spec).apply(state.critic.params, _inputs(state, obs, config))[:, 0]
+    return value_network(state.spec, config).apply(
+        state.critic.params, _inputs(state, obs, config)
+    )[:, 0]
+
+
+ALGORITHM = Algorithm("a2c", Config, init, act, update, value)

@@ -13,14 +13,16 @@ import numpy as np
 import optax
 from flax import struct
 
-from jaxrl.blocks import returns, schedules
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import EpisodeConfig, bind
-from jaxrl.blocks.policies import Head
-from jaxrl.blocks.settings import is_traced, setting
-from jaxrl.blocks.spaces import Discrete, PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_episodes
+from jaxrl.algorithms.parts.configs import EpisodeConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import is_traced, setting
+from jaxrl.core.spaces import Discrete, PyTree, Spec, zeros
+from jaxrl.core.transition import Transition, check_episodes
 from jaxrl.errors import InputError
+from jaxrl.networks.heads import Head
+from jaxrl.rules import returns, schedules
 
 
 class Config(EpisodeConfig):
@@ -50,7 +52,7 @@ class Search(NamedTuple):
     generation: jax.Array
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """`candidates` are the weights that the next episodes will score."""
 
     search: Search
@@ -104,9 +106,7 @@ def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A search around zero weights, and its first generation."""
     spec = bind(spec, config, Config)
-    shapes = jax.eval_shape(
-        _policy(spec, config).init, key, config.inputs(spec, zeros(spec.obs, 1))
-    )
+    shapes = jax.eval_shape(_policy(spec, config).init, key, example(spec, config))
     search = start(zeros(shapes), config)
     return State(search, ask(key, search, config), spec)
 
@@ -154,12 +154,15 @@ def update(
 def _policy(spec: Spec, config: Config) -> Head:
     space = spec.action
     return Head(
-        config.torso(spec), space.n if isinstance(space, Discrete) else math.prod(space.shape)
+        torso(spec, config), space.n if isinstance(space, Discrete) else math.prod(space.shape)
     )
 
 
 def _actions(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    outputs, space = _policy(spec, config).apply(params, config.inputs(spec, obs)), spec.action
+    outputs, space = _policy(spec, config).apply(params, encoded(spec, obs, config)), spec.action
     if isinstance(space, Discrete):
         return outputs.argmax(-1)
     return space.from_unit(outputs.reshape(-1, *space.shape))
+
+
+ALGORITHM = Algorithm("cem", Config, init, act, update, act_in_episode=act_in_episode)

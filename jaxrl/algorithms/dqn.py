@@ -13,18 +13,20 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from jaxrl.blocks import noisy, optimizers
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import ReplayConfig, bind
-from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
-from jaxrl.blocks.layers import Dense
-from jaxrl.blocks.networks import features_of
-from jaxrl.blocks.optimizers import Learner, OptimizerConfig
-from jaxrl.blocks.q_heads import HeadConfig, widened
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import EpsilonConfig, ReplayConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.q_heads import HeadConfig, first_bound, q_head, widened
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
+from jaxrl.networks import noisy, optimizers
+from jaxrl.networks.layers import Dense
+from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.torsos import features_of
 
 
 class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
@@ -49,8 +51,10 @@ class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
         return (*super().wiring(), ("networks (from target)", str(self.networks)))
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """`params` holds one network, or two for the `clipped` and `two_estimators` targets."""
+
+    clocks = ("updates",)
 
     params: tuple[PyTree, ...]
     target_params: tuple[PyTree, ...]
@@ -92,7 +96,7 @@ class QNetwork(nn.Module):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks, with their targets equal to them."""
     spec = bind(spec, config, Config)
-    inputs = config.inputs(spec, zeros(spec.obs, 1))
+    inputs = example(spec, config)
     params = tuple(
         _network(spec, config).init(k, inputs) for k in jax.random.split(key, config.networks)
     )
@@ -100,13 +104,13 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         params = tuple(noisy.with_scales(one, config.noise_scale) for one in params)
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
     opt_state = optimizers.learner(params, config).opt_state
-    return State(params, target_params, opt_state, jnp.int32(0), spec, config.first_bound())
+    return State(params, target_params, opt_state, jnp.int32(0), spec, first_bound(config))
 
 
 @explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`, without any noise. Two networks give their mean."""
-    head = config.q_head(state.value_bound)
+    head = q_head(config, state.value_bound)
     return head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
 
 
@@ -123,7 +127,7 @@ def act(
     """ε-greedy actions. With `two_estimators`, `extras` says which network will learn from each."""
     params = _noised(jax.random.fold_in(key, 2), state.params, config, jnp.where(greedy, 0.0, 1.0))
     q = q_values(state.replace(params=params), obs, config)
-    action = epsilon_greedy(key, q, config.epsilon(step, greedy))
+    action = rules.epsilon_greedy(key, q, config.epsilon(step, greedy))
     if config.target != "two_estimators":
         return action, None
     # Tossed once, here: a toss at each replay would show both networks the same rewards.
@@ -132,19 +136,18 @@ def act(
 
 def outputs(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config) -> jax.Array:
     """Each network's output: `[networks, batch, actions]`, after any axis of atoms."""
-    network, inputs = _network(spec, config), config.inputs(spec, obs)
+    network, inputs = _network(spec, config), encoded(spec, obs, config)
     return jnp.stack([network.apply(one, inputs) for one in params], -3)
 
 
 def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
     """What each network should predict for each sample: `[networks, batch]`, after any atoms."""
-    head = config.q_head(state.value_bound)
+    head = q_head(config, state.value_bound)
     online = outputs(state.params, state.spec, batch.next_obs, config)
     frozen = outputs(state.target_params, state.spec, batch.next_obs, config)
-    choice = head.mean(frozen if config.target == "max" else online).argmax(-1)
-    next_value = value_of(frozen, choice)
-    if config.target == "two_estimators":  # each network's choice, valued by the other
-        next_value = value_of(jnp.flip(frozen, -3), choice)
+    chooser = head.mean(frozen if config.target == "max" else online)
+    valuer = jnp.flip(frozen, -3) if config.target == "two_estimators" else frozen  # by the other
+    next_value = rules.double_q_value(chooser, valuer)
     if config.target == "clipped":  # the lower of the two, for both
         other = jnp.flip(next_value, -2)
         next_value = jnp.where(head.mean(other) < head.mean(next_value), other, next_value)
@@ -155,8 +158,8 @@ def loss(
     params: PyTree, state: State, batch: Transition, targets: jax.Array, config: Config
 ) -> tuple[jax.Array, Metrics]:
     """The weighted mean penalty on the difference between `targets` and `Q(s, a)`."""
-    head, share = config.q_head(state.value_bound), _shares(batch, len(params), config)
-    q = value_of(outputs(params, state.spec, batch.obs, config), batch.action)
+    head, share = q_head(config, state.value_bound), _shares(batch, len(params), config)
+    q = rules.value_of(outputs(params, state.spec, batch.obs, config), batch.action)
     if jnp.shape(targets) not in (q.shape, q.shape[-1:]):
         raise InputError(
             f"targets must have shape {list(q.shape)}, not {list(jnp.shape(targets))}."
@@ -206,7 +209,8 @@ def apply_gradients(
 
 
 def _network(spec: Spec, config: Config) -> QNetwork:
-    return QNetwork(config.torso(spec), spec.num_actions, config.dueling, config.q_head().shape)
+    atoms = () if config.head == "scalar" else (config.atoms,)
+    return QNetwork(torso(spec, config), spec.num_actions, config.dueling, atoms)
 
 
 def _noised(key: jax.Array, params: PyTree, config: Config, amount: Any = 1.0) -> PyTree:
@@ -225,3 +229,6 @@ def _shares(batch: Transition, networks: int, config: Config) -> Any:
     if jnp.shape(learner) != alternating.shape:
         raise InputError("batch.extras['learner'] must have the shape of batch.reward.")
     return jnp.arange(2)[:, None] == learner
+
+
+ALGORITHM = Algorithm("dqn", Config, init, act, update, value, priority="priority")

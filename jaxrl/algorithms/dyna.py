@@ -10,20 +10,21 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
+from jaxrl import rules
 from jaxrl.algorithms import dqn
-from jaxrl.blocks import normalization, optimizers, returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import bind
-from jaxrl.blocks.networks import MLP, flatten
-from jaxrl.blocks.normalization import Moments
-from jaxrl.blocks.optimizers import Learner
-from jaxrl.blocks.policies import Head
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import Box, PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import Box, PyTree, Spec, zeros
+from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
+from jaxrl.networks import normalization, optimizers
+from jaxrl.networks.heads import Head
+from jaxrl.networks.normalization import Moments
+from jaxrl.networks.optimizers import Learner
+from jaxrl.networks.torsos import MLP, flatten
 from jaxrl.xla.control import scan
 
 
@@ -50,7 +51,7 @@ class Config(dqn.Config):
         return 1 + self.planning_steps
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The model reads observations and predicts `[change of observation, reward]`, standardized."""
 
     agent: dqn.State
@@ -124,7 +125,7 @@ def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> T
 
     noise = jax.random.uniform(ending_key, (config.horizon, len(start)))
     (end, _), (rewards, endings) = scan(step, (jnp.float32(start), first), noise)
-    reward, steps = returns.n_step(rewards, endings, config.gamma)
+    reward, steps = rules.n_step_returns(rewards, endings, config.gamma)
     return Transition(start, first, reward, end, endings.any(0), jnp.zeros(len(start), bool), steps)
 
 
@@ -174,3 +175,6 @@ def _predict(
     ]
     outputs = _model(spec, config).apply(params, flatten(inputs))
     return outputs[:, :-1], outputs[:, -1]
+
+
+ALGORITHM = Algorithm("dyna", Config, init, act, update, value, priority="td_error")

@@ -10,18 +10,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.algorithms import q_learning
+from jaxrl.algorithms.parts import tabular_model
+from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
+from jaxrl.algorithms.parts.contract import Algorithm, own_updates
+from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.algorithms.parts.tabular_model import Imagined, Model
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
-from jaxrl.blocks import tabular_model
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import OnlineConfig, bind
-from jaxrl.blocks.estimators import EstimatorConfig, Metrics
-from jaxrl.blocks.exploration import EpsilonConfig
-from jaxrl.blocks.features import Table
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import Spec
-from jaxrl.blocks.tabular_model import Imagined, Model
-from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import Spec
+from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
+from jaxrl.networks.features import Table
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "q_values", "update", "value"]
 
@@ -48,8 +49,8 @@ class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     )
 
     @property
-    def updates_per_iteration(self) -> int:
-        return super().updates_per_iteration * (1 + self.planning_steps)
+    def updates_per_call(self) -> int:
+        return super().updates_per_call * (1 + self.planning_steps)
 
 
 class State(q_learning.State):
@@ -120,3 +121,15 @@ def update(
     return estimator(state.spec, config).sweep(
         real_step, state, batch, jax.random.split(key, shape)
     )
+
+
+ALGORITHM = Algorithm(
+    "dyna_q",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    count_updates=own_updates,
+    runs_per_core=runs_per_core,
+)

@@ -10,15 +10,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl import rules
 from jaxrl.algorithms import a2c
 from jaxrl.algorithms.a2c import Metrics, Samples, State, distribution, init, value
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.distributions import choose
-from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec
-from jaxrl.blocks.transition import Transition
+from jaxrl.algorithms.parts.contract import Algorithm, own_updates
+from jaxrl.algorithms.parts.minibatches import MinibatchConfig, run_epochs
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
+from jaxrl.rules.distributions import choose
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "loss", "update", "value"]
 
@@ -50,9 +52,8 @@ def loss(params: PyTree, spec: Spec, samples: Samples, config: Config) -> tuple[
     """A2C's loss, with the clipped objective for the actor."""
 
     def clipped(log_prob: jax.Array, advantage: jax.Array) -> jax.Array:
-        ratio = jnp.exp(log_prob - samples.extras["log_prob"])
-        bounded = jnp.clip(ratio, 1 - config.clip_range, 1 + config.clip_range)
-        return jnp.minimum(ratio * advantage, bounded * advantage)
+        log_ratio = log_prob - samples.extras["log_prob"]
+        return rules.clipped_surrogate(log_ratio, advantage, config.clip_range)
 
     return a2c.actor_critic_loss(params, spec, samples, config, clipped)
 
@@ -68,3 +69,6 @@ def update(
     learn = functools.partial(a2c.learn, config=config, loss=loss)
     state, metrics = run_epochs(key, learn, state, samples, config)
     return state.replace(normalizer=normalizer, steps=state.steps + batch.reward.size), metrics
+
+
+ALGORITHM = Algorithm("ppo", Config, init, act, update, value, count_updates=own_updates)

@@ -6,22 +6,23 @@ target network.
 
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.blocks import optimizers, returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import bind
-from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
-from jaxrl.blocks.minibatches import MinibatchConfig, run_epochs
-from jaxrl.blocks.networks import default_network
-from jaxrl.blocks.optimizers import Learner, OptimizerConfig
-from jaxrl.blocks.policies import Head
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch, merge_axes
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import EpsilonConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.minibatches import MinibatchConfig, run_epochs
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch, merge_axes
+from jaxrl.networks import optimizers
+from jaxrl.networks.heads import Head
+from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.torsos import default_network
 from jaxrl.xla.control import each
 
 
@@ -31,12 +32,11 @@ class Config(EpsilonConfig, OptimizerConfig, MinibatchConfig):
     num_envs: int = setting(32, doc="Parallel environments.", low=1, static=True)
     td_lambda: float = setting(0.65, doc="The λ of Q(λ); 0 is one-step Q-learning.", low=0, high=1)
 
-    def torso(self, spec: Spec) -> nn.Module:
-        return self.network or default_network(spec).clone(layer_norm=True)
 
-
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The one Q-network."""
+
+    clocks = ("updates", "steps")
 
     q: Learner
     updates: jax.Array
@@ -54,9 +54,7 @@ class Metrics(NamedTuple):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh network."""
     spec = bind(spec, config, Config)
-    params = Head(config.torso(spec), spec.num_actions).init(
-        key, config.inputs(spec, zeros(spec.obs, 1))
-    )
+    params = _network(spec, config).init(key, example(spec, config))
     return State(optimizers.learner(params, config), jnp.int32(0), jnp.int32(0), spec)
 
 
@@ -77,14 +75,16 @@ def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
     """ε-greedy actions."""
-    return epsilon_greedy(key, q_values(state, obs, config), config.epsilon(step, greedy)), None
+    return rules.epsilon_greedy(
+        key, q_values(state, obs, config), config.epsilon(step, greedy)
+    ), None
 
 
 def loss(
     params: PyTree, spec: Spec, batch: Transition, target: jax.Array, config: Config
 ) -> tuple[jax.Array, Metrics]:
     """Half the mean of `(target - Q(s, a))²`."""
-    q = value_of(_q(params, spec, batch.obs, config), batch.action)
+    q = rules.value_of(_q(params, spec, batch.obs, config), batch.action)
     total = jnp.mean(batch.weights * (target - q) ** 2) / 2
     return total, Metrics(total, q.mean())
 
@@ -96,7 +96,9 @@ def update(
     """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
     shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
     next_value = each(lambda obs: value(state, obs, config), batch.next_obs, config.minibatches)
-    targets = returns.lambda_returns(batch, next_value, config.gamma, config.td_lambda)
+    targets = rules.lambda_returns(
+        batch.reward, batch.discount(config.gamma), next_value, batch.done, config.td_lambda
+    )
 
     def learn(state: State, samples: tuple[Transition, jax.Array]) -> tuple[State, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state.q.params, state.spec, *samples, config)
@@ -107,5 +109,13 @@ def update(
     return state.replace(steps=state.steps + shape[0] * shape[1]), metrics
 
 
+def _network(spec: Spec, config: Config) -> Head:
+    default = default_network(spec).clone(layer_norm=True) if config.network is None else None
+    return Head(torso(spec, config, default), spec.num_actions)
+
+
 def _q(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    return Head(config.torso(spec), spec.num_actions).apply(params, config.inputs(spec, obs))
+    return _network(spec, config).apply(params, encoded(spec, obs, config))
+
+
+ALGORITHM = Algorithm("pqn", Config, init, act, update, value)

@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.blocks import returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import EpisodeConfig, bind
-from jaxrl.blocks.estimators import Estimator, EstimatorConfig
-from jaxrl.blocks.optimizers import Learner
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import Discrete, PyTree, Spec, batch_shape
-from jaxrl.blocks.transition import Transition, check_episodes
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import EpisodeConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
+from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, runs_per_core
+from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import Discrete, PyTree, Spec, batch_shape
+from jaxrl.core.transition import Transition, check_episodes
 from jaxrl.errors import InputError
+from jaxrl.networks.optimizers import Learner
 from jaxrl.xla.control import while_any
 
 
@@ -50,8 +52,10 @@ class Config(EstimatorConfig, EpisodeConfig):
             )
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The estimate of the policy's state values."""
+
+    clocks = ("updates",)
 
     estimate: Learner
     updates: jax.Array
@@ -115,7 +119,7 @@ def update(
     empty_last = jnp.argsort(~batch.mask.any(0))
     batch = jax.tree.map(lambda x: x[:, empty_last], batch)
     lengths, first = batch.mask.sum(0), state.updates
-    to_go = jnp.pad(returns.to_go(batch.reward, config.gamma), ((0, 1), (0, 0)))
+    to_go = jnp.pad(rules.discounted_returns(batch.reward, config.gamma), ((0, 1), (0, 0)))
 
     def unfinished(progress: Any) -> jax.Array:
         return progress[0].updates - first < lengths.sum()
@@ -145,3 +149,15 @@ def update(
     )
     error = None if config.true_values is None else value_error(state, config)
     return state, Metrics(total / lengths.sum(), error)
+
+
+ALGORITHM = Algorithm(
+    "prediction",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    count_updates=own_updates,
+    runs_per_core=runs_per_core,
+)

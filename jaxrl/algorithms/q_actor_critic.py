@@ -8,15 +8,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import RolloutConfig
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network
 from jaxrl.algorithms.reinforce import State, act, distribution
-from jaxrl.blocks import optimizers, returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import RolloutConfig, bind
-from jaxrl.blocks.optimizers import OptimizerConfig
-from jaxrl.blocks.policies import ActionValue, PolicyConfig
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import Box, PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch, merge_axes, next_actions
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import Box, PyTree, Spec, zeros
+from jaxrl.core.transition import Transition, check_batch, merge_axes, next_actions
+from jaxrl.networks import optimizers
+from jaxrl.networks.heads import ActionValue
+from jaxrl.networks.optimizers import OptimizerConfig
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "update"]
 
@@ -44,9 +48,9 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy and critic."""
     spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
-    inputs = config.inputs(spec, zeros(spec.obs, 1))
-    policy = config.policy(spec).init(policy_key, inputs)
-    critic = ActionValue(config.torso(spec), spec.action).init(
+    inputs = example(spec, config)
+    policy = policy_network(spec, config).init(policy_key, inputs)
+    critic = ActionValue(torso(spec, config), spec.action).init(
         critic_key, inputs, zeros(spec.action, 1)
     )
     policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
@@ -57,9 +61,9 @@ def action_values(
     params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: Config
 ) -> jax.Array:
     """`Q(s, a)` for a batch. An action beyond its bounds has the value of the bound."""
-    critic = ActionValue(config.torso(spec), spec.action)
+    critic = ActionValue(torso(spec, config), spec.action)
     action = spec.action.applied(action) if isinstance(spec.action, Box) else action
-    return critic.apply(params, config.inputs(spec, obs), action)
+    return critic.apply(params, encoded(spec, obs, config), action)
 
 
 def loss(
@@ -88,10 +92,19 @@ def update(
     next_action = jax.vmap(jnp.where)(flat.done, stand_in, next_actions(flat))
     q = action_values(state.critic.params, spec, flat.obs, flat.action, config)
     next_q = action_values(state.critic.params, spec, flat.next_obs, next_action, config)
-    target = returns.lambda_returns(batch, next_q.reshape(shape), config.gamma, config.td_lambda)
+    target = rules.lambda_returns(
+        batch.reward,
+        batch.discount(config.gamma),
+        next_q.reshape(shape),
+        batch.done,
+        config.td_lambda,
+    )
 
     params = state.policy.params, state.critic.params
     grads, metrics = jax.grad(loss, has_aux=True)(params, spec, flat, q, target.ravel(), config)
     policy = optimizers.step(state.policy, grads[0], config, state.steps)
     critic = optimizers.step(state.critic, grads[1], config, state.steps, config.critic_rate_scale)
     return State(policy, critic, state.updates + 1, state.steps + q.size, spec), metrics
+
+
+ALGORITHM = Algorithm("q_actor_critic", Config, init, act, update)

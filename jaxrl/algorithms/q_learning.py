@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import OnlineConfig, bind
-from jaxrl.blocks.estimators import Estimator, EstimatorConfig, Metrics
-from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy, value_of
-from jaxrl.blocks.optimizers import Learner
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec
-from jaxrl.blocks.transition import Transition, check_batch
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
+from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch
+from jaxrl.networks.optimizers import Learner
 
 
 class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
@@ -26,8 +28,10 @@ class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     double: bool = setting(False, doc="Keep two estimates, against maximization bias.", wiring=True)
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """`estimates` has one entry, or two for Double Q-learning."""
+
+    clocks = ("updates", "steps")
 
     estimates: tuple[Learner, ...]
     updates: jax.Array
@@ -64,7 +68,9 @@ def act(
     key: jax.Array, state: State, obs: PyTree, config: Any, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
     """ε-greedy actions, with ties broken at random."""
-    return epsilon_greedy(key, q_values(state, obs, config), config.epsilon(step, greedy)), None
+    return rules.epsilon_greedy(
+        key, q_values(state, obs, config), config.epsilon(step, greedy)
+    ), None
 
 
 def learn(
@@ -72,8 +78,8 @@ def learn(
 ) -> tuple[State, jax.Array]:
     """One step on a `[batch]`, and its TD errors. `coin` says which of two estimates learns."""
     next_q = _each_q(state, batch.next_obs, config)
-    next_value = next_q.max(-1) if coin is None else value_of(next_q[::-1], next_q.argmax(-1))
-    targets = batch.reward + batch.discount(config.gamma) * next_value
+    next_value = next_q.max(-1) if coin is None else rules.double_q_value(next_q, next_q[::-1])
+    targets = rules.td_target(batch.reward, batch.discount(config.gamma), next_value)
     estimates, error = [], jnp.zeros(len(batch.reward))
     for index, (estimate, target) in enumerate(zip(state.estimates, targets, strict=True)):
         turn = 1.0 if coin is None else jnp.float32(coin == index)
@@ -101,3 +107,15 @@ def update(
 def _each_q(state: State, obs: PyTree, config: EstimatorConfig) -> jax.Array:
     q = estimator(state.spec, config)
     return jnp.stack([q.action_values(estimate.params, obs) for estimate in state.estimates])
+
+
+ALGORITHM = Algorithm(
+    "q_learning",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    count_updates=own_updates,
+    runs_per_core=runs_per_core,
+)

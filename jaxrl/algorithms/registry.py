@@ -1,39 +1,22 @@
-"""Which algorithms exist, and what the loops need from one."""
+"""Which algorithms exist."""
 
 import dataclasses
 import importlib
-from collections.abc import Callable
-from typing import Any
 
 from jaxrl.algorithms import BUILT_IN, VARIANTS
-from jaxrl.blocks.configs import Config
-from jaxrl.blocks.settings import field_types
+from jaxrl.algorithms.parts.configs import Config
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.core.settings import field_types
 from jaxrl.errors import InputError, unknown
-
-
-@dataclasses.dataclass(frozen=True)
-class Algorithm:
-    """An algorithm's pure functions, with the signatures that `jaxrl.dqn` shows.
-
-    Attributes:
-        value: Optional. The predicted return, which evaluation reports beside the real one.
-        act_in_episode: Optional, where each episode of a batch has its own policy, as in `cem`.
-    """
-
-    name: str
-    Config: type[Config]
-    init: Callable[..., Any]
-    act: Callable[..., Any]
-    update: Callable[..., Any]
-    value: Callable[..., Any] | None = None
-    act_in_episode: Callable[..., Any] | None = None
-
 
 _registered: dict[str, Algorithm] = {}
 
 
 def register(algorithm: Algorithm) -> None:
-    """Make an algorithm available to `make_train` and `train`, by its name or its config."""
+    """Make an algorithm available to `make_train` and `train`, by its name or its config.
+
+    If its config extends another algorithm's, it has that one's presets and declarations.
+    """
     if not isinstance(algorithm, Algorithm) or not isinstance(algorithm.Config, type):
         raise InputError("register takes jaxrl.Algorithm(name, a Config class, init, act, update).")
     for other in _registered.values():
@@ -45,7 +28,22 @@ def register(algorithm: Algorithm) -> None:
             )
     if not algorithm.name.isidentifier() or algorithm.name in VARIANTS:
         raise InputError(f"Name your algorithm like a Python module, not {algorithm.name!r}.")
+    parent = parent_of(algorithm)
+    if parent is not None:  # what describes a state holds only for the same kind of state
+        names = [
+            "priority",
+            *(("count_updates", "runs_per_core") if parent.init is algorithm.init else ()),
+        ]
+        unset = {name: getattr(parent, name) for name in names if getattr(algorithm, name) is None}
+        algorithm = dataclasses.replace(algorithm, **unset)
     _registered[algorithm.name] = algorithm
+
+
+def parent_of(algorithm: Algorithm) -> Algorithm | None:
+    """The algorithm whose config its own extends, unless it is built in."""
+    by_config = {other.Config: other for other in _registered.values()}
+    bases = () if algorithm.name in BUILT_IN else algorithm.Config.__mro__[1:]
+    return next((by_config[base] for base in bases if base in by_config), None)
 
 
 def names() -> list[str]:
@@ -85,6 +83,4 @@ def _refuse_unread_settings(cls: type[Config], known: type[Config]) -> None:
 
 
 for _name in BUILT_IN:
-    _module = vars(importlib.import_module(f"jaxrl.algorithms.{_name}"))
-    _parts = {f.name: _module[f.name] for f in dataclasses.fields(Algorithm) if f.name in _module}
-    register(Algorithm(_name, **_parts))
+    register(importlib.import_module(f"jaxrl.algorithms.{_name}").ALGORITHM)

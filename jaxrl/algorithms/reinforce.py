@@ -11,16 +11,20 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from jaxrl.blocks import optimizers, returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import EpisodeConfig, bind
-from jaxrl.blocks.distributions import Distribution, choose
-from jaxrl.blocks.optimizers import Learner, OptimizerConfig
-from jaxrl.blocks.policies import PolicyConfig
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_episodes, merge_axes
+from jaxrl import rules
+from jaxrl.algorithms.parts.configs import EpisodeConfig
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example
+from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_episodes, merge_axes
 from jaxrl.errors import InputError
+from jaxrl.networks import optimizers
+from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.rules import returns
+from jaxrl.rules.distributions import Distribution, choose
 
 
 class Config(OptimizerConfig, PolicyConfig, EpisodeConfig):
@@ -40,8 +44,10 @@ class Config(OptimizerConfig, PolicyConfig, EpisodeConfig):
         _check_enough(self.batch_episodes, self)
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """`critic` exists for the `value` baseline alone."""
+
+    clocks = ("updates", "steps")
 
     policy: Learner
     critic: Learner | None
@@ -62,16 +68,16 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh policy, close to uniform."""
     spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
-    inputs, critic = config.inputs(spec, zeros(spec.obs, 1)), None
+    inputs, critic = example(spec, config), None
     if config.baseline == "value":
-        critic = optimizers.learner(config.critic(spec).init(critic_key, inputs), config)
-    policy = optimizers.learner(config.policy(spec).init(policy_key, inputs), config)
+        critic = optimizers.learner(value_network(spec, config).init(critic_key, inputs), config)
+    policy = optimizers.learner(policy_network(spec, config).init(policy_key, inputs), config)
     return State(policy, critic, jnp.int32(0), jnp.int32(0), spec)
 
 
 def distribution(params: PyTree, spec: Spec, obs: PyTree, config: PolicyConfig) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    return config.policy(spec).apply(params, config.inputs(spec, obs))
+    return policy_network(spec, config).apply(params, encoded(spec, obs, config))
 
 
 @explains_misuse
@@ -92,7 +98,7 @@ def episode_gradients(state: State, batch: Transition, config: Config) -> PyTree
     batch = check_episodes(batch, state.spec)
     time, episodes = batch.mask.shape
     _check_enough(episodes, config)
-    gains, weights = returns.to_go(batch.reward, config.gamma), jnp.float32(batch.mask)
+    gains, weights = rules.discounted_returns(batch.reward, config.gamma), jnp.float32(batch.mask)
     if not config.reward_to_go:
         gains = jnp.broadcast_to(gains[0], gains.shape)
     elif config.discount_weights:
@@ -147,7 +153,7 @@ def update(
     policy = optimizers.step(state.policy, downhill, config, state.steps)
     critic, fit = state.critic, None
     if critic is not None:
-        gains = returns.to_go(batch.reward, config.gamma)
+        gains = rules.discounted_returns(batch.reward, config.gamma)
         fit, grads = jax.value_and_grad(value_loss)(critic.params, state.spec, batch, gains, config)
         critic = optimizers.step(critic, grads, config, state.steps, config.critic_rate_scale)
     state = State(policy, critic, state.updates + 1, state.steps + batch.mask.sum(), state.spec)
@@ -155,8 +161,8 @@ def update(
 
 
 def _values(params: PyTree, spec: Spec, batch: Transition, config: Config) -> jax.Array:
-    inputs = config.inputs(spec, merge_axes(batch.obs))
-    return config.critic(spec).apply(params, inputs).reshape(batch.mask.shape)
+    inputs = encoded(spec, merge_axes(batch.obs), config)
+    return value_network(spec, config).apply(params, inputs).reshape(batch.mask.shape)
 
 
 def _ratio_of_others(top: jax.Array, bottom: jax.Array) -> jax.Array:
@@ -172,3 +178,6 @@ def _check_enough(episodes: int, config: Config) -> None:
             f"The {config.baseline} baseline comes from a batch's other episodes, so it needs two. "
             "Raise batch_episodes, or choose the baseline none or value."
         )
+
+
+ALGORITHM = Algorithm("reinforce", Config, init, act, update)

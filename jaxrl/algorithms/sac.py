@@ -11,16 +11,19 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.blocks import optimizers, twin_critics
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import bind
-from jaxrl.blocks.distributions import Gaussian, choose
-from jaxrl.blocks.optimizers import Learner
-from jaxrl.blocks.policies import Head
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch
-from jaxrl.blocks.twin_critics import Critics, TwinConfig
+from jaxrl import rules
+from jaxrl.algorithms.parts import twin_critics
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch
+from jaxrl.networks import optimizers
+from jaxrl.networks.heads import Head
+from jaxrl.networks.optimizers import Learner
+from jaxrl.rules.distributions import Gaussian, choose
 
 LOG_STD_RANGE = (-20, 2)
 
@@ -34,8 +37,10 @@ class Config(TwinConfig):
     target_entropy: float = setting(-1.0, doc="The entropy to hold, for each action dimension.")
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The actor, the critics, and the logarithm of α."""
+
+    clocks = ("updates",)
 
     policy: Learner
     critics: Critics
@@ -59,7 +64,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks."""
     spec = bind(spec, config, Config)
     policy_key, critics_key = jax.random.split(key)
-    policy = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
+    policy = _network(spec, config).init(policy_key, example(spec, config))
     log_temperature = optimizers.learner(jnp.log(jnp.float32(config.initial_temperature)), config)
     critics = twin_critics.init(critics_key, spec, config)
     return State(optimizers.learner(policy, config), critics, log_temperature, jnp.int32(0), spec)
@@ -69,12 +74,13 @@ def sample(
     key: jax.Array, params: PyTree, spec: Spec, obs: PyTree, config: Config, greedy: Any = False
 ) -> tuple[jax.Array, jax.Array]:
     """Actions within the bounds, differentiable in `params`, and their log-probabilities."""
-    mean, log_std = jnp.split(_network(spec, config).apply(params, config.inputs(spec, obs)), 2, -1)
+    mean, log_std = jnp.split(
+        _network(spec, config).apply(params, encoded(spec, obs, config)), 2, -1
+    )
     gaussian = Gaussian(mean, jnp.clip(log_std, *LOG_STD_RANGE))
     u = choose(key, gaussian, greedy)
-    squeeze = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh²u), without overflow
     action = spec.bounded_actions.from_unit(jnp.tanh(u).reshape(-1, *spec.action.shape))
-    return action, gaussian.log_prob(u) - squeeze.sum(-1)
+    return action, gaussian.log_prob(u) - rules.tanh_log_slope(u).sum(-1)
 
 
 @explains_misuse
@@ -83,7 +89,7 @@ def act(
 ) -> tuple[jax.Array, None]:
     """The policy's actions, or uniform ones at a `step` before `learning_starts`."""
     action, _ = sample(key, state.policy.params, state.spec, obs, config, greedy)
-    return config.or_uniform(key, state.spec, action, step, greedy), None
+    return twin_critics.or_uniform(key, state.spec, action, config, step, greedy), None
 
 
 def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -> jax.Array:
@@ -91,7 +97,7 @@ def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -
     action, log_prob = sample(key, state.policy.params, state.spec, batch.next_obs, config)
     q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config).min(0)
     soft_value = q - jnp.exp(state.log_temperature.params) * log_prob
-    return batch.reward + batch.discount(config.gamma) * soft_value
+    return rules.td_target(batch.reward, batch.discount(config.gamma), soft_value)
 
 
 def policy_loss(
@@ -127,4 +133,7 @@ def update(
 
 
 def _network(spec: Spec, config: Config) -> Head:
-    return Head(config.torso(spec), 2 * math.prod(spec.bounded_actions.shape))
+    return Head(torso(spec, config), 2 * math.prod(spec.bounded_actions.shape))
+
+
+ALGORITHM = Algorithm("sac", Config, init, act, update, priority="td_error")

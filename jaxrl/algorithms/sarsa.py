@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxrl import rules
 from jaxrl.algorithms import q_learning
+from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
+from jaxrl.algorithms.parts.contract import Algorithm, own_updates
+from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
-from jaxrl.blocks import returns
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import OnlineConfig, bind
-from jaxrl.blocks.estimators import EstimatorConfig, Metrics
-from jaxrl.blocks.exploration import EpsilonConfig, epsilon_greedy_value, value_of
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import Spec
-from jaxrl.blocks.transition import Transition, blank, check_batch, next_actions
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import Spec
+from jaxrl.core.transition import Transition, blank, check_batch, next_actions
 from jaxrl.errors import InputError
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "q_values", "update", "value"]
@@ -57,10 +58,10 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 def learn(state: State, batch: Transition, config: Config) -> tuple[State, jax.Array]:
     """One step on a `[batch]` of n-step transitions, and their TD errors."""
     next_q = q_values(state, batch.next_obs, config)
-    next_value = epsilon_greedy_value(next_q, config.epsilon(state.steps))
+    next_value = rules.epsilon_greedy_value(next_q, config.epsilon(state.steps))
     if not config.expected:  # after a time limit no action is taken, so the mean stands in
-        next_value = jnp.where(batch.done, next_value, value_of(next_q, batch.next_action))
-    target = batch.reward + batch.discount(config.gamma) * next_value
+        next_value = jnp.where(batch.done, next_value, rules.value_of(next_q, batch.next_action))
+    target = rules.td_target(batch.reward, batch.discount(config.gamma), next_value)
     estimate, error = estimator(state.spec, config).move_toward(
         state.estimates[0], batch.obs, batch.action, target, batch.weight, state.steps
     )
@@ -102,7 +103,7 @@ def _complete(
     )
     steps = jax.tree.map(joined, waiting, batch)
     windows = jnp.arange(config.n_step)[:, None] + jnp.arange(time)
-    reward, length = returns.n_step(steps.reward[windows], steps.done[windows], config.gamma)
+    reward, length = rules.n_step_returns(steps.reward[windows], steps.done[windows], config.gamma)
     first = jax.tree.map(lambda x: x[:time], steps)
     last = jax.tree.map(
         lambda x: x[jnp.arange(time)[:, None] + length - 1, jnp.arange(envs)], steps
@@ -111,3 +112,15 @@ def _complete(
         obs=first.obs, action=first.action, weight=first.weight, reward=reward, steps=length
     )
     return complete, jax.tree.map(lambda x: x[time:], steps)
+
+
+ALGORITHM = Algorithm(
+    "sarsa",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    count_updates=own_updates,
+    runs_per_core=runs_per_core,
+)

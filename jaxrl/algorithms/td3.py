@@ -12,16 +12,19 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from jaxrl.blocks import optimizers, twin_critics
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import bind
-from jaxrl.blocks.optimizers import Learner
-from jaxrl.blocks.policies import NEAR_ZERO, Head
-from jaxrl.blocks.settings import setting
-from jaxrl.blocks.spaces import PyTree, Spec, zeros
-from jaxrl.blocks.transition import Transition, check_batch
-from jaxrl.blocks.twin_critics import Critics, TwinConfig
-from jaxrl.blocks.twin_critics import Fit as Metrics
+from jaxrl import rules
+from jaxrl.algorithms.parts import twin_critics
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
+from jaxrl.algorithms.parts.twin_critics import Fit as Metrics
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition, check_batch
+from jaxrl.networks import optimizers
+from jaxrl.networks.heads import NEAR_ZERO, Head
+from jaxrl.networks.optimizers import Learner
 from jaxrl.xla.control import when
 
 
@@ -34,8 +37,10 @@ class Config(TwinConfig):
     policy_delay: int = setting(2, doc="Critic updates for each of the actor.", low=1)
 
 
-class State(struct.PyTreeNode):
+class State(TrainState):
     """The actor with its target, and the critics with theirs."""
+
+    clocks = ("updates",)
 
     policy: Learner
     target_policy: PyTree
@@ -48,7 +53,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks, with their targets equal to them."""
     spec = bind(spec, config, Config)
     policy_key, critics_key = jax.random.split(key)
-    params = _network(spec, config).init(policy_key, config.inputs(spec, zeros(spec.obs, 1)))
+    params = _network(spec, config).init(policy_key, example(spec, config))
     policy = optimizers.learner(params, config)
     critics = twin_critics.init(critics_key, spec, config)
     return State(policy, jax.tree.map(jnp.copy, params), critics, jnp.int32(0), spec)
@@ -58,7 +63,7 @@ def actions(
     params: PyTree, spec: Spec, obs: PyTree, config: Config, noise: Any = None
 ) -> jax.Array:
     """The actor's actions, plus any `noise`, within the bounds."""
-    unit = jnp.tanh(_network(spec, config).apply(params, config.inputs(spec, obs)))
+    unit = jnp.tanh(_network(spec, config).apply(params, encoded(spec, obs, config)))
     unit = unit.reshape(-1, *spec.action.shape)
     return spec.bounded_actions.from_unit(unit if noise is None else jnp.clip(unit + noise, -1, 1))
 
@@ -71,7 +76,7 @@ def act(
     shape = (len(jax.tree.leaves(obs)[0]), *state.spec.action.shape)
     noise = jnp.where(greedy, 0, config.exploration_std) * jax.random.normal(key, shape)
     action = actions(state.policy.params, state.spec, obs, config, noise)
-    return config.or_uniform(key, state.spec, action, step, greedy), None
+    return twin_critics.or_uniform(key, state.spec, action, config, step, greedy), None
 
 
 @explains_misuse
@@ -86,7 +91,7 @@ def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -
     noise = jnp.clip(noise, -config.smoothing_clip, config.smoothing_clip)
     action = actions(state.target_policy, state.spec, batch.next_obs, config, noise)
     q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config)
-    return batch.reward + batch.discount(config.gamma) * q.min(0)
+    return rules.td_target(batch.reward, batch.discount(config.gamma), q.min(0))
 
 
 def policy_loss(params: PyTree, state: State, batch: Transition, config: Config) -> jax.Array:
@@ -116,9 +121,12 @@ def update(
 
 
 def _network(spec: Spec, config: Config) -> Head:
-    return Head(config.torso(spec), math.prod(spec.bounded_actions.shape), NEAR_ZERO)
+    return Head(torso(spec, config), math.prod(spec.bounded_actions.shape), NEAR_ZERO)
 
 
 def _first_q(params: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:
     action = actions(params, state.spec, obs, config)
     return twin_critics.values(state.critics.online.params[:1], state.spec, obs, action, config)[0]
+
+
+ALGORITHM = Algorithm("td3", Config, init, act, update, value, priority="td_error")

@@ -1,12 +1,14 @@
 """The measurements. Each is warmed up, waits for the device, and is repeated."""
 
 import dataclasses
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import cpuinfo
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +16,12 @@ import optax
 
 from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
 from jaxrl.envs.adapt import make_task
-from jaxrl.experiment import api, folder, placement, programs
-from jaxrl.experiment.plan import make_plan
-from jaxrl.experiment.progress import Progress
+from jaxrl.experiment import api
+from jaxrl.experiment.planning import make_plan
 from jaxrl.loops.run import Run, make_setup
+from jaxrl.runtime import placement, programs
+from jaxrl.runtime.progress import Progress
+from jaxrl.storage import folder
 from jaxrl.xla.compiling import jit
 
 FORMAT = 1
@@ -41,7 +45,7 @@ def measure(
         "repeats": repeats,
     }
     if placement.on_cpu():  # JAX calls every processor "cpu"
-        report["device"] = cpuinfo.get_cpu_info().get("brand_raw", "cpu")
+        report["device"] = processor()
     say("the matrix peak")
     report |= {"peak_flops": matrix_peak(repeats), "throughput": [], "phases": {}}
     for name in names:
@@ -57,6 +61,13 @@ def measure(
         report["phases"][name] = phases(work, repeats)
     say("the time to solve CartPole")
     return report | {"solve": time_to_solve(repeats)}
+
+
+def processor() -> str:
+    """The CPU's name."""
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return names[0] if names else platform.processor()
 
 
 def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:

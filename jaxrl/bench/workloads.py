@@ -6,9 +6,10 @@ import flax.linen as nn
 import jax
 
 from jaxrl.algorithms import dqn
-from jaxrl.blocks.layers import Dense
-from jaxrl.blocks.networks import MLP, ConvNet
-from jaxrl.blocks.spaces import Spec, zeros
+from jaxrl.algorithms.parts.inputs import example, torso
+from jaxrl.core.spaces import Spec
+from jaxrl.networks.layers import Conv, Dense
+from jaxrl.networks.torsos import MLP, ConvNet
 
 
 class Workload(NamedTuple):
@@ -42,12 +43,15 @@ def matrix_flops(spec: Spec, config: dqn.Config) -> int:
     layers: list[int] = []
 
     def count(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
-        if isinstance(context.module, Dense) and context.method_name == "__call__":
-            layers.append(2 * arguments[0].size * context.module.features)
+        if isinstance(layer := context.module, Dense) and context.method_name == "__call__":
+            output, (inputs,) = call(*arguments, **keywords), arguments
+            terms = layer.size**2 * len(inputs) if isinstance(layer, Conv) else inputs.shape[-1]
+            layers.append(2 * terms * output.size)
+            return output
         return call(*arguments, **keywords)
 
     with nn.intercept_methods(count):
-        network = dqn.QNetwork(config.torso(spec), spec.num_actions, config.dueling)
-        jax.eval_shape(network.init, jax.random.key(0), config.inputs(spec, zeros(spec.obs, 1)))
+        network = dqn.QNetwork(torso(spec, config), spec.num_actions, config.dueling)
+        jax.eval_shape(network.init, jax.random.key(0), example(spec, config))
     # A sample has a target pass, an online one, and two products back, less the input's gradient.
     return sum(layers) * config.num_envs + (4 * sum(layers) - layers[0]) * config.batch_size

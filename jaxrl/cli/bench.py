@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxrl.bench import measure, report
 from jaxrl.bench.workloads import WORKLOADS
-from jaxrl.blocks.settings import checked_number
+from jaxrl.core.settings import checked_number
 from jaxrl.errors import InputError, unknown
 
 

@@ -11,17 +11,18 @@ from typing import Any
 
 import jax
 import pandas as pd
-import platformdirs
 
 from jaxrl.algorithms import registry
-from jaxrl.blocks import notation
-from jaxrl.blocks.settings import checked_number
+from jaxrl.analysis import report
+from jaxrl.analysis.result import Result
 from jaxrl.cli import train_flags
+from jaxrl.core.settings import checked_number
 from jaxrl.envs.make import env_names
 from jaxrl.errors import InputError
-from jaxrl.experiment import api, config_file, progress, report
-from jaxrl.experiment.plan import RESUMABLE_OPTIONS
-from jaxrl.experiment.result import Result
+from jaxrl.experiment import api, config_file
+from jaxrl.networks import notation
+from jaxrl.runtime import progress
+from jaxrl.runtime.plan import RESUMABLE_OPTIONS
 
 CACHE_BYTES = 2**30
 
@@ -65,7 +66,7 @@ def evaluate(flags: argparse.Namespace) -> None:
 
 
 def plot(flags: argparse.Namespace) -> None:
-    from jaxrl.experiment import plots  # matplotlib is slow to import
+    from jaxrl.analysis import plots  # matplotlib is slow to import
 
     results = _load(flags.folders)
     path = flags.out or Path(flags.folders[0]).expanduser() / "plot.png"
@@ -110,7 +111,7 @@ COMMANDS: dict[str, Callable[[Any], None]] = {
 def _prepare(flags: argparse.Namespace) -> None:
     """Refuse now what would fail after training, and turn on the compilation cache."""
     if flags.plot:
-        from jaxrl.experiment import plots
+        from jaxrl.analysis import plots
 
         plots.check_path(Path(flags.plot).expanduser(), to_be_made=getattr(flags, "out", None))
     _cache_compilations()
@@ -118,7 +119,8 @@ def _prepare(flags: argparse.Namespace) -> None:
 
 def _cache_compilations() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxrl"))
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl"))
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

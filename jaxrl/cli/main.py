@@ -6,20 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from jaxrl.algorithms import BUILT_IN
+from jaxrl.cli.parsing import Parser, add_report_flags
 from jaxrl.errors import InputError, StorageError
-
-
-class Parser(argparse.ArgumentParser):
-    """Reports bad arguments as one message, and never guesses at an abbreviation."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See: {self.prog} --help")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,14 +42,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("jaxrl: stopped. A run with --out goes on with: jaxrl resume DIR", file=sys.stderr)
         return 130
     return 0
-
-
-def add_report_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags of every command that trains."""
-    parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-    parser.add_argument("--plot", metavar="FILE", help="Save a picture of the result.")
-    parser.add_argument("--tensorboard", metavar="DIR", help="Log the curves for TensorBoard.")
-    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
 
 
 def _parser() -> Parser:

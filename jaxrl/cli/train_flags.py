@@ -6,13 +6,13 @@ import re
 from typing import Any, Literal, get_args, get_origin
 
 from jaxrl.algorithms import registry
-from jaxrl.blocks import notation
-from jaxrl.blocks.settings import Settings, checked_number, field_types
-from jaxrl.cli.main import Parser, add_report_flags
+from jaxrl.cli.parsing import Parser, add_report_flags
+from jaxrl.core.settings import Settings, checked_number, field_types
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import config_file
 from jaxrl.experiment.config_file import Document
-from jaxrl.experiment.plan import Options
+from jaxrl.networks import notation
+from jaxrl.runtime.plan import Options
 
 
 def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:

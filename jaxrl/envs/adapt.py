@@ -8,17 +8,18 @@ import jax
 import numpy as np
 from gymnax.environments import bsuite, environment, minatar, misc
 
-from jaxrl.blocks.settings import is_traced
-from jaxrl.blocks.spaces import SMALL_COUNT, Box, PyTree, Space, Spec, zeros
-from jaxrl.blocks.transition import Transition
+from jaxrl.core.environment import Environment, Envs
+from jaxrl.core.settings import is_traced
+from jaxrl.core.spaces import SMALL_COUNT, Box, PyTree, Space, Spec, zeros
+from jaxrl.core.transition import Transition
 from jaxrl.envs import declared
 from jaxrl.envs.finite import known_states
 from jaxrl.envs.make import NO_LIMIT, make_env
-from jaxrl.envs.task import Envs, Task
+from jaxrl.envs.task import Task
 from jaxrl.envs.wrappers import TRANSPARENT, FrameStack, layers
 from jaxrl.errors import InputError
 
-Env = str | tuple[Any, Any]
+Env = str | tuple[Any, Any] | Environment
 
 # These emit only 0 and 1, as floats. Declared bounds cannot be trusted to tell.
 _BINARY = (
@@ -33,8 +34,10 @@ _BINARY = (
 )
 
 
-def make_task(env: Env) -> Task:
-    """The task for an environment's name or an `(env, params)` pair."""
+def make_task(env: Env) -> Environment:
+    """The environment for a name or a gymnax `(env, params)` pair."""
+    if isinstance(env, Environment):
+        return env
     if jax.config.read("jax_enable_x64"):
         raise InputError("gymnax's environments break in 64-bit mode. Turn jax_enable_x64 off.")
     raw, params = _checked_pair(make_env(env) if isinstance(env, str) else env)
@@ -50,17 +53,24 @@ def make_task(env: Env) -> Task:
             raise
         raise InputError(f"params are not this environment's: {error}. See make_env.") from error
     obs = declared.observation_space(declared_obs, obs, _is_binary(raw))
-    task = Task(known, raw, Spec(obs, action, known_states(raw, known)))
+    task = Task(known, Spec(obs, action, known_states(raw, known)), raw)
     task = _with_true_byte_ranges(task)
     _refuse_inherited_limit(task)
     _refuse_unwrapped_final_observation(task)
     return task if known is params else task.with_params(params)
 
 
+def remade(task: Environment, params: Any) -> Environment:
+    """`task` under other parameters, with the spaces that they give it."""
+    return make_task((task.env, params)) if isinstance(task, Task) else task.with_params(params)
+
+
 def _checked_pair(pair: Any) -> tuple[Any, Any]:
     is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")
     if not is_pair or any(isinstance(x, type) for x in pair):
-        raise InputError(f"env must be a name or a gymnax (env, params) pair, not {pair!r}.")
+        raise InputError(
+            f"env must be a name, a gymnax (env, params) pair or an Environment, not {pair!r}."
+        )
     env, params = pair
     if not callable(getattr(env, "action_space", None)):
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.blocks.spaces import Box, Combinations, Discrete, PyTree, Space
+from jaxrl.core.spaces import Box, Combinations, Discrete, PyTree, Space
 from jaxrl.errors import InputError
 
 MAX_COMBINATIONS = 1_024  # with more, each part of an action is a rounded number

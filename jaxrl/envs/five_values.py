@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.blocks.settings import checked_flag, checked_number
+from jaxrl.core.settings import checked_flag, checked_number
 from jaxrl.envs.wrappers import Step, Wrapper
 from jaxrl.errors import InputError
 

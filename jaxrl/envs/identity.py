@@ -1,6 +1,8 @@
 """What tells one task from another, as plain values that a run folder can hold."""
 
 import dataclasses
+import dis
+import functools
 import inspect
 import zlib
 from typing import Any
@@ -8,16 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl.envs.task import Task
-from jaxrl.envs.wrappers import layers
+from jaxrl.core.environment import Environment
 
 DEPTH = 4  # of objects within objects
+PLAIN = (bool, int, float, str, tuple, np.generic, np.ndarray, jax.Array)
 
 
-def identity(task: Task) -> dict[str, Any]:
+def identity(task: Environment) -> dict[str, Any]:
     """The environment, then its wrappers, with their arguments; and its parameters."""
-    each = layers(task.env)[::-1]
-    return {"layers": [_described(x, DEPTH, each) for x in each], "params": parameters(task.params)}
+    each = task.layers
+    fields = dataclasses.fields(task.params) if dataclasses.is_dataclass(task.params) else ()
+    static = [field.name for field in fields if not field.metadata.get("pytree_node", True)]
+    params = parameters(task.params) | {
+        x: _described(getattr(task.params, x), DEPTH) for x in static
+    }
+    return {"layers": [_described(x, DEPTH, each) for x in each], "params": params}
 
 
 def parameters(params: Any) -> dict[str, Any]:
@@ -39,6 +46,11 @@ def _described(value: Any, depth: int, known: Any = ()) -> str:
         return str(_brief(value))
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
+    if isinstance(value, functools.partial) and depth:
+        return _described([value.func, value.args, value.keywords], depth)
+    if inspect.isfunction(value) and value.__closure__ and depth:
+        held = inspect.getclosurevars(value).nonlocals.items()
+        return value.__name__ + _described([x for _, x in held if isinstance(x, PLAIN)], depth)
     if inspect.isroutine(value) or isinstance(value, type) or not depth:
         return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, list | tuple):
@@ -50,11 +62,18 @@ def _described(value: Any, depth: int, known: Any = ()) -> str:
 
 
 def _arguments(thing: Any) -> dict[str, Any]:
-    """The attributes that its constructor's arguments left. Others may change as it is used."""
+    """The attributes that only its constructor sets. Others may change as it is used."""
     held = getattr(thing, "__dict__", {})
     if dataclasses.is_dataclass(thing):
         return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
     if type(thing).__module__.startswith("gymnax."):  # these keep only what derives from them
         return held
     names = inspect.signature(type(thing).__init__).parameters
-    return {name.lstrip("_"): x for name, x in held.items() if name.lstrip("_") in names}
+    methods = inspect.getmembers(type(thing), inspect.isfunction)
+    steps = (x for name, f in methods if name != "__init__" for x in dis.get_instructions(f))
+    changing = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return {
+        name.lstrip("_"): x
+        for name, x in held.items()
+        if name not in changing and (name.lstrip("_") in names or isinstance(x, PLAIN))
+    }

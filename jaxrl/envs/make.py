@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from gymnax.environments.classic_control import cartpole
 
-from jaxrl.blocks.settings import MAX_COUNT, checked_flag, checked_number, is_traced
+from jaxrl.core.settings import MAX_COUNT, checked_flag, checked_number, is_traced
 from jaxrl.envs import textbook
 from jaxrl.envs.wrappers import StickyActions
 from jaxrl.errors import InputError, unknown

@@ -14,8 +14,9 @@ from gymnax.visualize import vis_gym
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from jaxrl.envs.task import Envs, Task
-from jaxrl.envs.wrappers import FrameStack, StickyActions, layers
+from jaxrl.core.environment import Environment, Envs
+from jaxrl.envs.task import Task
+from jaxrl.envs.wrappers import FrameStack, StickyActions
 from jaxrl.errors import InputError
 
 MAX_FRAMES = 500
@@ -23,7 +24,9 @@ FRAME_MILLISECONDS = 50
 SIDE = 320  # pixels
 
 
-def save_gif(path: str | Path, task: Task, policy: Callable[..., Any], key: jax.Array) -> None:
+def save_gif(
+    path: str | Path, task: Environment, policy: Callable[..., Any], key: jax.Array
+) -> None:
     """Play and draw one episode, up to `MAX_FRAMES` steps."""
 
     @jax.jit
@@ -47,14 +50,14 @@ def save_gif(path: str | Path, task: Task, policy: Callable[..., Any], key: jax.
         raise InputError(f"Cannot save the GIF as {path}: {error.strerror}.") from error
 
 
-def _draw(task: Task, one: Envs) -> np.ndarray:
+def _draw(task: Environment, one: Envs) -> np.ndarray:
     """RGB bytes from the environment's own renderer, or else from its image observation."""
-    *wrappers, env = layers(task.env)
+    *wrappers, env = task.layers[::-1]
     state = one.state
     for wrapper in wrappers:
         is_pair = isinstance(wrapper, FrameStack | StickyActions)
         state = state[0] if is_pair else getattr(state, "env_state", state)  # as gymnax nests them
-    if task.name in vis_gym.SUPPORTED_GYM_ENVS:
+    if isinstance(task, Task) and task.name in vis_gym.SUPPORTED_GYM_ENVS:
         if importlib.util.find_spec("pygame") is None:
             raise InputError(f"Drawing {task.name} needs pygame. Install jaxrl's video extra.")
         for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # else it seeks devices every frame

@@ -14,7 +14,7 @@ import numpy as np
 from gymnax.environments import spaces
 from gymnax.wrappers import purerl
 
-from jaxrl.blocks.settings import checked_number
+from jaxrl.core.settings import checked_number
 from jaxrl.errors import InputError
 
 # obs, state, reward, terminated, truncated, info

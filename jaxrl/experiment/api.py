@@ -9,17 +9,20 @@ from typing import Any
 
 import jax
 
-from jaxrl.blocks.configs import Config
-from jaxrl.blocks.optimizers import OptimizerConfig
-from jaxrl.blocks.settings import checked_flag, checked_number
+from jaxrl.algorithms.parts.configs import Config
+from jaxrl.analysis.result import Result
+from jaxrl.core.settings import checked_flag, checked_number
 from jaxrl.envs.adapt import Env
 from jaxrl.errors import InputError, TooLargeError, unknown
-from jaxrl.experiment import folder, placement, processes, tables
-from jaxrl.experiment.execute import Execution, Outcome, stored
-from jaxrl.experiment.plan import RESUMABLE_OPTIONS, Plan, Sweep, make_plan
-from jaxrl.experiment.progress import Callback, display
-from jaxrl.experiment.result import Result
+from jaxrl.experiment import manifests
+from jaxrl.experiment.planning import Sweep, make_plan
+from jaxrl.networks.optimizers import OptimizerConfig
 from jaxrl.presets import Preset
+from jaxrl.runtime import placement, processes
+from jaxrl.runtime.execute import Execution, Outcome, stored
+from jaxrl.runtime.plan import RESUMABLE_OPTIONS, Plan
+from jaxrl.runtime.progress import Callback, display
+from jaxrl.storage import folder, tables
 
 
 def train(
@@ -55,7 +58,7 @@ def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback
     _check_callback(callback)
     path = None if out is None else folder.locate(out)
     processes.on_each(lambda: placement.check_fit(plan, saves=path is not None))
-    manifest = folder.describe(plan)
+    manifest = manifests.describe(plan)
     with contextlib.ExitStack() as stack:
 
         def create(path: Path) -> None:
@@ -99,7 +102,7 @@ def resume(
         steps = manifest.get("extending_to", before) if steps is None else steps
         steps = checked_number("steps", steps, int, low=before)
         try:
-            plan = folder.replan(folder.lasting(manifest, steps), env, config, sweep)
+            plan = manifests.replan(folder.lasting(manifest, steps), env, config, sweep)
             plan = dataclasses.replace(plan, options=plan.options.replace(**options))
             if steps > before:
                 _refuse_spent_rates(plan, before)
@@ -134,7 +137,7 @@ def load(
     """
     path = folder.locate(path)
     manifest = folder.read_manifest(path)
-    plan = functools.cache(lambda: folder.replan(manifest, env, config, sweep))
+    plan = functools.cache(lambda: manifests.replan(manifest, env, config, sweep))
     if (env, config, sweep) != (None, None, None):
         plan()
     waves = range(len(manifest["waves"]))

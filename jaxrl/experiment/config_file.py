@@ -8,13 +8,15 @@ from typing import Any
 
 from jaxrl import presets
 from jaxrl.algorithms import BUILT_IN, registry
-from jaxrl.blocks import notation
-from jaxrl.blocks.settings import field_types, typed_float
+from jaxrl.core.environment import Environment
+from jaxrl.core.settings import field_types, typed_float
+from jaxrl.envs.adapt import make_task
 from jaxrl.envs.identity import parameters
 from jaxrl.envs.make import make_env
-from jaxrl.envs.wrappers import layers
 from jaxrl.errors import InputError, unknown
-from jaxrl.experiment.plan import Options, Plan, make_plan
+from jaxrl.experiment.planning import make_plan
+from jaxrl.networks import notation
+from jaxrl.runtime.plan import Options, Plan
 
 Document = dict[str, Any]
 
@@ -93,7 +95,7 @@ def from_plan(plan: Plan) -> Document:
     built_in = name in BUILT_IN and type(plan.config) is setup.algorithm.Config
     document = {
         "algorithm": name if built_in else notation.CUSTOM + name,
-        **(getattr(plan.env, "recipe", None) or _custom_env(setup.task.name, *plan.env)),
+        **(getattr(plan.env, "recipe", None) or _custom_env(make_task(plan.env))),
         "seeds": len(plan.seeds) if plan.seeds == [*range(len(plan.seeds))] else plan.seeds,
         **_fields(plan.options),
         "config": _fields(plan.config),
@@ -102,12 +104,12 @@ def from_plan(plan: Plan) -> Document:
     return {key: x for key, x in notation.write(document).items() if x != {}}
 
 
-def _custom_env(name: str, env: Any, params: Any) -> Document:
+def _custom_env(task: Environment) -> Document:
     """Not enough to make the environment again, but enough to notice a different one."""
     return {
-        "env": notation.CUSTOM + name,
-        "env_arguments": {"classes": [type(layer).__name__ for layer in layers(env)]},
-        "env_params": parameters(params),
+        "env": notation.CUSTOM + task.name,
+        "env_arguments": {"classes": [type(layer).__name__ for layer in task.layers[::-1]]},
+        "env_params": parameters(task.params),
     }
 
 

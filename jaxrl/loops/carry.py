@@ -8,13 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.algorithms.registry import Algorithm
-from jaxrl.blocks.spaces import PyTree
-from jaxrl.blocks.transition import Transition
-from jaxrl.envs.task import Envs, Episodes, Task
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.core.environment import Environment, Envs, Episodes
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.transition import Transition
 
 # The independent random streams of a run.
 AGENT, RESET, START, ITERATIONS, EVALUATION, ACTIONS = range(6)
+# Of the logged columns, which an algorithm's metric must not overwrite.
+OWN_COLUMNS = {
+    *("run", "step", "episodes", "updates", "train_return", "idle_share"),
+    *("episode_length", "episode_lengths", "episode_returns"),
+    *("eval_return", "eval_capped", "eval_discounted", "eval_predicted"),
+}
 
 
 class Setup(struct.PyTreeNode):
@@ -25,7 +31,7 @@ class Setup(struct.PyTreeNode):
         log_episodes: How many of the first episodes are recorded one by one.
     """
 
-    task: Task
+    task: Environment
     config: Any
     algorithm: Algorithm = struct.field(pytree_node=False)
     loop: "Loop" = struct.field(pytree_node=False)
@@ -78,7 +84,7 @@ class Pace(NamedTuple):
     """How a loop spends environment steps."""
 
     steps: int  # in each iteration
-    updates: float  # in each iteration
+    updates: float  # calls of `update` in each iteration
     warm_up: int = 0  # steps before the first iteration
     varies: bool = False  # then `steps` is only the most
 
@@ -105,10 +111,11 @@ def stream(key: jax.Array, purpose: int, index: Any = 0) -> jax.Array:
 def learn(key: jax.Array, state: Any, batch: Transition, setup: Setup) -> tuple[Any, Any, Any, Any]:
     """Call `update`. Returns the state, the updates made, their scalar metrics' sums, and all."""
     new_state, metrics = setup.algorithm.update(key, state, batch, setup.config)
-    made = new_state.updates - state.updates if hasattr(state, "updates") else 1
+    counted = setup.algorithm.count_updates
+    made = counted(new_state) - counted(state) if counted else setup.config.updates_per_call
     named = metrics if isinstance(metrics, dict) else metrics._asdict()
     sums = {
-        name: made * jnp.float32(x)
+        f"metric_{name}" if name in OWN_COLUMNS else name: made * jnp.float32(x)
         for name, x in named.items()
         if x is not None and jnp.ndim(x) == 0
     }

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.blocks.transition import Transition, masked
-from jaxrl.envs.task import Envs, Episodes
+from jaxrl.core.environment import Envs, Episodes
+from jaxrl.core.transition import Transition, masked
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, learn
 from jaxrl.xla.control import while_any
 
@@ -31,7 +32,7 @@ def pace(setup: Setup) -> Pace:
 
 def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     """Play a `[time, episode]` batch with a mask, and learn from it."""
-    algorithm, task, config, horizon = setup.algorithm, setup.task, setup.config, setup.horizon
+    task, config, horizon = setup.task, setup.config, setup.horizon
     count, lanes = config.batch_episodes, min(config.num_envs, config.batch_episodes)
     task = task.replace(shared_luck=config.shared_luck)
     reset_key, play_key, update_key = jax.random.split(key, 3)
@@ -39,18 +40,12 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         in_order = jnp.arange(lanes)
 
     def step(key: jax.Array, envs: Envs, episode: jax.Array) -> tuple[Envs, Transition, Episodes]:
-        act_key, env_key = jax.random.split(key)
-        if algorithm.act_in_episode is None:
-            action, extras = algorithm.act(act_key, carry.state, envs.obs, config, step=carry.step)
-        else:
-            action, extras = algorithm.act_in_episode(
-                act_key, carry.state, envs.obs, config, episode
-            )
-        envs, transition, so_far = task.step(env_key, envs, action)
+        actor = Actor(setup.replace(task=task), carry.state, episode=episode)
+        envs, transition, so_far = actor.step(key, envs, carry.step)
         # An episode that outlasts its own time limit cannot be stored. NaN marks the run diverged.
         overruns = ~so_far.ended & (so_far.lengths >= horizon)
         reward = jnp.where(overruns, jnp.nan, transition.reward)
-        transition = transition.replace(reward=reward, extras=extras, mask=jnp.ones(lanes, bool))
+        transition = transition.replace(reward=reward, mask=jnp.ones(lanes, bool))
         return envs, transition, so_far._replace(ended=so_far.ended | overruns)
 
     def from_the_queue(play: _Play, key: jax.Array) -> _Play:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.envs.task import Envs
+from jaxrl.core.environment import Envs
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Setup
 from jaxrl.xla.control import while_any
 
@@ -36,9 +37,8 @@ def evaluate(
         return play.running & (play.time < max_steps)
 
     def play_step(play: _Play) -> _Play:
-        act_key, env_key = jax.random.split(jax.random.fold_in(play_key, play.time))
-        action, _ = algorithm.act(act_key, state, play.envs.obs, config, step=step, greedy=greedy)
-        envs, transition, so_far = task.step(env_key, play.envs, action)
+        key = jax.random.fold_in(play_key, play.time)
+        envs, transition, so_far = Actor(setup, state, greedy).step(key, play.envs, step)
         counts, reward = counting(play), config.gamma**play.time * transition.reward
         return _Play(
             time=play.time + 1,

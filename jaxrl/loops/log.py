@@ -62,19 +62,25 @@ def _added(sums: jax.Array, row: jax.Array) -> jax.Array:
     return jnp.stack([new_total, (new_total - total) - (row - error)], 1)
 
 
+def totals(log: Log) -> dict[str, Any]:
+    """Each point's sums, by name."""
+    names = "episodes", "train_return", "episode_length", "updates", *log.names
+    return {name: log.sums[..., 0, column] for column, name in enumerate(names)}
+
+
 def means(log: Log) -> dict[str, Any]:
     """Each point's counters and means, on the host or the device. A mean of nothing is NaN."""
     xp: Any = np if isinstance(log.sums, np.ndarray) else jnp
-    episodes, returns, lengths, updates, *metrics = xp.moveaxis(log.sums[..., 0, :], -1, 0)
+    total = totals(log)
 
     def mean(total: Any, count: Any) -> Any:
         return xp.where(count > 0, total / xp.maximum(count, 1), xp.nan)
 
     return {
         **dict(zip(COUNTERS, xp.moveaxis(log.counters, -1, 0), strict=True)),
-        "train_return": mean(returns, episodes),
-        "episode_length": mean(lengths, episodes),
-        **{name: mean(total, updates) for name, total in zip(log.names, metrics, strict=True)},
+        "train_return": mean(total["train_return"], total["episodes"]),
+        "episode_length": mean(total["episode_length"], total["episodes"]),
+        **{name: mean(total[name], total["updates"]) for name in log.names},
     }
 
 

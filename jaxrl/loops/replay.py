@@ -7,10 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrl.blocks import replay, schedules
-from jaxrl.blocks.configs import ReplayConfig
-from jaxrl.envs.task import Episodes
+from jaxrl import replay
+from jaxrl.algorithms.parts.configs import ReplayConfig
+from jaxrl.core.environment import Episodes
+from jaxrl.errors import InputError
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
+from jaxrl.rules import schedules
 from jaxrl.xla.control import repeat, times
 
 
@@ -35,9 +38,7 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
         sums = jnp.where(real[:, None], jax.vmap(episode_sums)(reports.episodes), 0).sum(0)
         return count(carry, reports, real)[0].replace(unlogged=carry.unlogged + sums)
 
-    _, extras = jax.eval_shape(
-        lambda: setup.algorithm.act(key, carry.state, carry.envs.obs, config)
-    )
+    _, extras = jax.eval_shape(lambda: Actor(setup, carry.state).choose(key, carry.envs.obs, 0))
     ring = replay.init(
         setup.task.spec, config.buffer_size, config.num_envs, extras, config.prioritized
     )
@@ -72,12 +73,8 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
 
 
 def _collect(key: jax.Array, carry: Carry, setup: Setup, step: Any) -> tuple[Carry, Episodes]:
-    act_key, env_key = jax.random.split(key)
-    action, extras = setup.algorithm.act(
-        act_key, carry.state, carry.envs.obs, setup.config, step=step
-    )
-    envs, transition, episodes = setup.task.step(env_key, carry.envs, action)
-    ring = replay.add(carry.memory, transition.replace(extras=extras))
+    envs, transition, episodes = Actor(setup, carry.state).step(key, carry.envs, step)
+    ring = replay.add(carry.memory, transition)
     return carry.replace(envs=envs, memory=ring), episodes
 
 
@@ -93,7 +90,12 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
         batch = replay.sample(sample_key, ring, config.batch_size, *window)
     state, made, sums, metrics = learn(update_key, carry.state, batch, setup)
     if config.prioritized:
-        error = jax.lax.stop_gradient(metrics.get("priority", metrics.get("td_error")))
+        if metrics.get(setup.algorithm.priority) is None:
+            raise InputError(
+                "prioritized needs each sample's error among update's metrics. Name that metric "
+                "with jaxrl.Algorithm(..., priority=...)."
+            )
+        error = jax.lax.stop_gradient(metrics[setup.algorithm.priority])
         ring = replay.set_priorities(ring, index, error, config.priority_exponent, where=due)
     tally = (jnp.int32(made), sums)
     if due is not True:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import ACTIONS, Carry, Loop, Pace, Report, Setup, learn, stream
 from jaxrl.xla.control import repeat
 
@@ -11,14 +12,16 @@ from jaxrl.xla.control import repeat
 def pace(setup: Setup) -> Pace:
     """An iteration is one rollout."""
     config = setup.config
-    return Pace(config.num_envs * config.rollout_length, config.updates_per_iteration)
+    return Pace(config.num_envs * config.rollout_length, 1)
 
 
 def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
     """An algorithm that needs `next_action` always has its next actions chosen, as its memory."""
     if not setup.config.needs_next_action:
         return carry
-    return carry.replace(memory=_act(key, carry, setup, carry.envs.obs, carry.step))
+    return carry.replace(
+        memory=_actor(carry, setup, carry.step).choose(key, carry.envs.obs, carry.step)
+    )
 
 
 def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
@@ -27,14 +30,12 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
 
     def collect(progress: Any, key: jax.Array) -> tuple[Any, Any]:
         envs, chosen, step = progress
-        act_key, env_key = jax.random.split(key)
-        action, extras = _act(act_key, carry, setup, envs.obs, step) if chosen is None else chosen
-        envs, transition, episodes = setup.task.step(env_key, envs, action)
+        envs, transition, episodes = _actor(carry, setup, step).step(key, envs, step, chosen)
         step += config.num_envs
-        if chosen is not None:
-            chosen = _act(act_key, carry, setup, envs.obs, step)
+        if chosen is not None:  # with the key that a step leaves unused if its actions are chosen
+            chosen = _actor(carry, setup, step).choose(jax.random.split(key)[0], envs.obs, step)
             transition = transition.replace(next_action=chosen[0])
-        return (envs, chosen, step), (transition.replace(extras=extras), episodes)
+        return (envs, chosen, step), (transition, episodes)
 
     progress = (carry.envs, carry.memory, carry.step)
     (envs, chosen, _), (rollout, episodes) = repeat(
@@ -45,11 +46,11 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     return carry.replace(state=state, envs=envs, memory=chosen), report
 
 
-def _act(key: jax.Array, carry: Carry, setup: Setup, obs: Any, step: Any) -> tuple[Any, Any]:
-    config = setup.config
+def _actor(carry: Carry, setup: Setup, step: Any) -> Actor:
+    config, held = setup.config, None
     if config.noise_period is not None:  # the same key gives the same noise
-        key = stream(carry.key, ACTIONS, step // config.num_envs // config.noise_period)
-    return setup.algorithm.act(key, carry.state, obs, config, step=step)
+        held = stream(carry.key, ACTIONS, step // config.num_envs // config.noise_period)
+    return Actor(setup, carry.state, noise_key=held)
 
 
 LOOP = Loop(pace, start, iterate)

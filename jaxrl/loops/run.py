@@ -10,19 +10,20 @@ import numpy as np
 
 from jaxrl import presets
 from jaxrl.algorithms import registry
-from jaxrl.algorithms.registry import Algorithm
-from jaxrl.blocks.arguments import explains_misuse
-from jaxrl.blocks.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
-from jaxrl.blocks.replay import Ring
-from jaxrl.blocks.settings import MAX_COUNT, checked_number
-from jaxrl.blocks.spaces import same_structure
+from jaxrl.algorithms.parts.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.environment import Environment, strong
+from jaxrl.core.settings import MAX_COUNT, checked_number
+from jaxrl.core.spaces import same_structure
 from jaxrl.envs.adapt import Env, make_task
-from jaxrl.envs.task import Task, strong
 from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
 from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
 from jaxrl.loops.log import Log
+from jaxrl.networks.optimizers import OptimizerConfig
+from jaxrl.replay.ring import Ring
 from jaxrl.xla.control import recorded, shared, times
 from jaxrl.xla.deferring import deferred
 
@@ -50,7 +51,7 @@ class Run:
     def init(self, key: jax.Array, state: Any = None) -> Carry:
         """The run up to its first update. `state` replaces the freshly initialized agent.
 
-        Exploration and `decay_steps` start again, so the counters that drive them return to zero.
+        Exploration and `decay_steps` start again, so its clocks return to zero.
         """
         return _deferred_init(self.setup, key, state)
 
@@ -94,7 +95,7 @@ def make_train(
     return Run(make_setup(make_task(env), chosen.config, log_episodes), chosen.steps)
 
 
-def make_setup(task: Task, config: Config, log_episodes: int = 0) -> Setup:
+def make_setup(task: Environment, config: Config, log_episodes: int = 0) -> Setup:
     """A setup with the algorithm and the loop that the config's class chooses."""
     algorithm = registry.find(config)
     loop = next((loop for base, loop in LOOPS.items() if isinstance(config, base)), None)
@@ -124,10 +125,10 @@ def checked_steps(setup: Setup, steps: Any) -> int:
             f"steps ({steps}) is too few for learning to start. "
             f"Raise steps to at least {enough}, or lower learning_starts."
         )
-    decay = getattr(setup.config, "decay_steps", None)
-    if isinstance(decay, int) and decay <= getattr(setup.config, "learning_starts", 0):
+    decay = setup.config.decay_steps if isinstance(setup.config, OptimizerConfig) else None
+    if isinstance(decay, int) and decay <= pace.warm_up:
         raise InputError(f"decay_steps ({decay}) is over before learning_starts. Raise it.")
-    if max(steps + pace.steps, calls * getattr(setup.config, "updates_per_call", 1)) > MAX_COUNT:
+    if max(steps + pace.steps, calls * setup.config.updates_per_call) > MAX_COUNT:
         raise TooLargeError(
             f"A run counts at most {MAX_COUNT:,} steps and updates.", "Lower steps.", "Lower steps."
         )
@@ -142,13 +143,7 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     state = fresh if state is None else strong(state)
     if jax.tree.flatten(_shapes(state)) != jax.tree.flatten(_shapes(fresh)):
         raise InputError("state does not fit this run: its spec, network or optimizer differs.")
-    # Schedules read these counters. A warm start begins them again.
-    clocks = (".steps",) if getattr(config, "decay_steps", None) is None else (".steps", ".updates")
-    state = jax.tree.map_with_path(
-        lambda path, given, zero: zero if jax.tree_util.keystr(path[-1:]) in clocks else given,
-        state,
-        fresh,
-    )
+    state = algorithm.restart(state)
     envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
     history = strong(jnp.full((setup.log_episodes, 2), jnp.nan)) if setup.log_episodes else None
     carry = Carry(state, envs, None, key, zero, zero, zero, zero, jnp.zeros(3), history)

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrl.algorithms import VARIANTS, registry
-from jaxrl.blocks import notation
-from jaxrl.blocks.configs import Config
-from jaxrl.blocks.features import is_finite
-from jaxrl.blocks.settings import MAX_COUNT, checked_number
-from jaxrl.blocks.spaces import Box
+from jaxrl.algorithms.parts.configs import Config
+from jaxrl.core.environment import Environment
+from jaxrl.core.settings import MAX_COUNT, checked_number
+from jaxrl.core.spaces import Box
 from jaxrl.envs.adapt import Env, make_task
-from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
+from jaxrl.networks import notation
+from jaxrl.networks.features import is_finite
 
 DEFAULT_STEPS = 100_000
 
@@ -56,7 +56,13 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     if not isinstance(algorithm, str):
         raise InputError(f"preset takes an algorithm's name, such as 'dqn', not {type(algorithm)}.")
     found, task = registry.find(algorithm), make_task(env)
-    source, table = _table(algorithm.replace("-", "_"), task)
+    owner = found
+    while (parent := registry.parent_of(owner)) is not None:
+        owner = parent
+    source, table = _table(algorithm if algorithm in VARIANTS else owner.name, task)
+    for name in [*table]:  # a variant's own defaults stand
+        if getattr(found.Config, name, None) != getattr(owner.Config, name, None):
+            del table[name]
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
     source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
     config = found.Config(**{**notation.read(table, found.Config), **changes})
@@ -82,7 +88,7 @@ def resolve(config: Config | Preset | str, env: Env, steps: int | None) -> Prese
     return Preset(config, steps, None, "your config")
 
 
-def _table(algorithm: str, task: Task) -> tuple[str, dict[str, Any]]:
+def _table(algorithm: str, task: Environment) -> tuple[str, dict[str, Any]]:
     file = resources.files(__name__) / f"{algorithm}.toml"
     tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
     common = {key: tables.pop(key) for key in [*tables] if not isinstance(tables[key], dict)}

@@ -80,7 +80,8 @@ def times(count: Any, body: Callable[[S, Any], tuple[S, Any]], record: Record[S]
 
     def block(state: S, passes: Any = None) -> S:
         real = np.arange(BLOCK) < (BLOCK if passes is None else passes)
-        return record(*staging.scan(body, state, jnp.arange(BLOCK), passes), real)
+        state, outputs = staging.scan(body, state, jnp.arange(BLOCK), passes)
+        return record(state, outputs, real)
 
     def in_blocks() -> S:
         whole, rest = count // BLOCK, count % BLOCK

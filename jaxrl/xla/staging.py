@@ -39,6 +39,7 @@ class _Stages(NamedTuple):
 
 def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, passes: Any = None) -> Any:
     """`lax.scan(body, carry, xs)`. With `passes` it stops early, and later outputs mean nothing."""
+    carry, xs = jax.tree.map(jnp.asarray, (carry, xs))
     graph = trace(body, ELEMENTWISE, carry, jax.tree.map(lambda x: x[0], xs))
     (before, each), (after, ys) = graph.inputs, graph.outputs
     start, successor, inputs = paired(before, carry), paired(before, after), paired(each, xs)
@@ -63,6 +64,8 @@ def scan(body: Callable[[Any, Any], Any], carry: Any, xs: Any, passes: Any = Non
     ahead = for_all_passes({x: x for x in stages.ahead}, inputs | ticks)
     moving, kept = {x: start[x] for x in stages.moving}, {x: graph.types[x] for x in stages.left}
     moving, left = _packed_scan(one_pass, moving, ahead, kept, length, passes)
+    if passes is not None:  # outputs made from zeros could have derivatives that are not finite
+        left = {x: rows[jnp.clip(passes - 1, 0, jnp.arange(length))] for x, rows in left.items()}
     outputs = for_all_passes(ys, inputs | ticks | ahead | left)
     return jax.tree.map((fixed | last | moving).__getitem__, before), outputs
 

@@ -10,8 +10,8 @@ import kernels
 import pytest
 
 import jaxrl
-from jaxrl.experiment import programs
-from jaxrl.experiment.plan import make_plan
+from jaxrl.experiment.planning import make_plan
+from jaxrl.runtime import programs
 from jaxrl.xla.control import BLOCK
 
 SEEDS = 128

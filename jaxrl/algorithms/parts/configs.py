@@ -1,0 +1,126 @@
+"""The bases of algorithms' configs. The base that a config extends chooses its training loop."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.settings import Settings, setting
+from jaxrl.errors import InputError
+from jaxrl.networks import notation
+from jaxrl.rules import schedules
+
+
+class Config(Settings):
+    """What every algorithm has."""
+
+    scored_greedily: ClassVar[bool] = True  # False where the policy itself is stochastic
+
+    num_envs: int = setting(8, doc="Parallel environments.", low=1, static=True)
+    gamma: float = setting(0.99, doc="The discount.", low=0, high=1)
+    network: nn.Module | None = setting(
+        None, doc="From observations to features. The default suits the observation.", wiring=True
+    )
+    rescale_obs: bool = setting(
+        False, doc="Map bounded observations to [-1, 1] for the network.", wiring=True
+    )
+
+    @property
+    def updates_per_call(self) -> int:
+        """How many updates a call of `update` makes, at most."""
+        return 1
+
+    def wiring(self) -> tuple[tuple[str, str], ...]:
+        """The settings that a state must be used with, as text."""
+        names = [f.name for f in dataclasses.fields(self) if f.metadata.get("wiring")]
+        return tuple((name, str(notation.write(getattr(self, name)))) for name in names)
+
+
+class EpsilonConfig(Settings):
+    """A linear schedule for the chance of a random action."""
+
+    epsilon_start: float = setting(1.0, doc="Chance of a random action at first.", low=0, high=1)
+    epsilon_end: float = setting(0.05, doc="That chance after epsilon_steps.", low=0, high=1)
+    epsilon_steps: int = setting(
+        20_000, doc="Environment steps over which it falls.", low=0, duration=True
+    )
+
+    def epsilon(self, step: Any, greedy: Any = False) -> jax.Array:
+        """The chance of a random action at an environment step."""
+        scheduled = schedules.linear(self.epsilon_start, self.epsilon_end, self.epsilon_steps, step)
+        return jnp.where(greedy, 0.0, scheduled)
+
+
+class ReplayConfig(Config):
+    """For algorithms that learn from `[batch, ...]` samples of a replay ring."""
+
+    batch_size: int = setting(64, doc="Transitions in a minibatch.", low=1, static=True)
+    buffer_size: int = setting(100_000, doc="Transitions kept in replay.", low=1, static=True)
+    replay_ratio: float = setting(
+        0.125, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
+    )
+    learning_starts: int = setting(
+        1_000, doc="Environment steps before the first update.", low=0, static=True
+    )
+    n_step: int = setting(1, doc="Rewards summed before bootstrapping.", low=1, static=True)
+    prioritized: bool = setting(False, doc="Replay transitions with large errors more often.")
+    priority_exponent: float = setting(0.5, doc="The α of a priority, |error|**α.", low=0, high=1)
+    importance_start: float = setting(0.4, doc="The first β of importance weights.", low=0, high=1)
+    importance_steps: int = setting(
+        100_000, doc="Environment steps over which β rises to 1.", low=0, duration=True
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.batch_size > self.buffer_size:
+            raise InputError(
+                f"batch_size ({self.batch_size}) is larger than buffer_size ({self.buffer_size}). "
+                "Lower batch_size or raise buffer_size."
+            )
+        if self.n_step * self.num_envs > self.buffer_size:
+            raise InputError(
+                f"buffer_size ({self.buffer_size}) cannot hold n_step ({self.n_step}) steps of "
+                f"num_envs ({self.num_envs}) environments. Raise buffer_size."
+            )
+
+    def step_at(self, updates: Any) -> Any:
+        """The environment step that a run has reached after so many updates."""
+        return self.learning_starts + updates / self.replay_ratio
+
+
+class RolloutConfig(Config):
+    """For algorithms that learn from `[time, env, ...]` rollouts of their current policy."""
+
+    rollout_length: int = setting(
+        16, doc="Steps of each environment in a rollout.", low=1, static=True
+    )
+    noise_period: int | None = setting(
+        None, doc="Hold exploration noise for this many steps, to correlate it in time.", low=1
+    )
+
+    @property
+    def needs_next_action(self) -> bool:
+        """Whether the loop must choose each action a step early, to fill in `next_action`."""
+        return False
+
+
+class OnlineConfig(RolloutConfig):
+    """By default, learning after every step of a single environment."""
+
+    num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
+    rollout_length: int = setting(1, doc="Steps of each between updates.", low=1, static=True)
+
+    @property
+    def updates_per_iteration(self) -> int:
+        return self.num_envs * self.rollout_length
+
+
+class EpisodeConfig(Config):
+    """For algorithms that learn from whole episodes, `[time, episode, ...]`.
+
+    A subclass says how many with `batch_episodes`, as a static setting or a property.
+    """
+
+    shared_luck = False  # as a setting, gives parallel environments the same random numbers

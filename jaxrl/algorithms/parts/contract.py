@@ -1,0 +1,63 @@
+"""What the loops need from an algorithm."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.algorithms.parts.configs import Config
+from jaxrl.core.spaces import Spec
+
+
+class TrainState(struct.PyTreeNode):
+    """A state whose `clocks` name the counters that its schedules read."""
+
+    clocks: ClassVar[tuple[str, ...]] = ()
+
+
+def restart(state: Any) -> Any:
+    """`state` with the clocks of every `TrainState` in it at zero, however deeply it lies."""
+
+    def restarted(part: Any) -> Any:
+        if not isinstance(part, TrainState):
+            return part
+        part = jax.tree.map(restart, part, is_leaf=lambda x: x is not part)
+        return part.replace(**{name: jnp.zeros_like(getattr(part, name)) for name in part.clocks})
+
+    return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, TrainState))
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """An algorithm's pure functions, with the signatures that `jaxrl.dqn` shows.
+
+    Attributes:
+        value: Optional. The predicted return, which evaluation reports beside the real one.
+        act_in_episode: Optional, where each episode of a batch has its own policy, as in `cem`.
+        count_updates: From a state to its updates so far. Without it, each call of `update` counts
+            as one, or as the minibatch steps that its config asks for.
+        restart: From a state to the same with its schedules at their start, for fine-tuning.
+        priority: For prioritized replay, the metric that holds each sample's error.
+        runs_per_core: From a spec and a config to the runs that `train` vmaps on a CPU core.
+    """
+
+    name: str
+    Config: type[Config]
+    init: Callable[[jax.Array, Spec, Any], Any]
+    act: Callable[..., Any]
+    update: Callable[..., Any]
+    value: Callable[..., jax.Array] | None = None
+    act_in_episode: Callable[..., Any] | None = None
+    _: dataclasses.KW_ONLY
+    count_updates: Callable[[Any], jax.Array] | None = None
+    restart: Callable[[Any], Any] = restart
+    priority: str | None = None
+    runs_per_core: Callable[[Spec, Any], int] | None = None
+
+
+def own_updates(state: Any) -> jax.Array:
+    """`count_updates`, for a state that has them as `updates`."""
+    return state.updates

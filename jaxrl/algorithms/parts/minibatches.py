@@ -1,0 +1,84 @@
+"""Several shuffled passes over one rollout."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms.parts.configs import RolloutConfig
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree
+from jaxrl.errors import InputError
+from jaxrl.xla.control import scan, unrolled
+
+S = TypeVar("S")
+
+SHUFFLE_ROUNDS = 32  # each halves the chance that two samples keep their distance
+
+
+class MinibatchConfig(RolloutConfig):
+    """For algorithms that reuse each rollout."""
+
+    epochs: int = setting(4, doc="Passes over each rollout.", low=1, static=True)
+    minibatches: int = setting(4, doc="Gradient updates in each pass.", low=1, static=True)
+
+    def validate(self) -> None:
+        super().validate()
+        _minibatch_size(self.num_envs * self.rollout_length, self)
+
+    @property
+    def updates_per_call(self) -> int:
+        return self.epochs * self.minibatches
+
+
+def run_epochs(
+    key: jax.Array,
+    learn: Callable[[S, PyTree], tuple[S, Any]],
+    state: S,
+    samples: PyTree,
+    config: MinibatchConfig,
+) -> tuple[S, Any]:
+    """Call `learn` on each minibatch of each pass over `samples`, and average its metrics."""
+    count = len(jax.tree.leaves(samples)[0])
+    orders = shuffles(key, config.epochs, count)
+
+    def on_rows(state: S, rows: jax.Array) -> tuple[S, Any]:
+        return learn(
+            state,
+            jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="promise_in_bounds"), samples),
+        )
+
+    state, metrics = scan(on_rows, state, orders.reshape(-1, _minibatch_size(count, config)))
+    return state, jax.tree.map(jnp.mean, metrics)
+
+
+def shuffles(key: jax.Array, rows: int, count: int) -> jax.Array:
+    """Rows of random orders of `count` positions, by swap-or-not (Hoang, Morris and Rogaway, 2012).
+
+    Each round mirrors the positions about a random point, and tosses a coin for whether each pair
+    swaps. That is elementwise, while `jax.random.permutation`'s sorts can take a third of a run.
+    """
+    mirror_key, coin_key = jax.random.split(key)
+    shape = (SHUFFLE_ROUNDS, rows, 1)
+    mirrors = jax.random.randint(mirror_key, shape, 0, count)
+    rounds = mirrors, jax.random.bits(coin_key, shape, jnp.uint32)
+
+    def swap(position: jax.Array, round_: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        mirror, salt = round_
+        partner = mirror - position + jnp.where(position > mirror, count, 0)
+        coin = jnp.uint32(jnp.maximum(position, partner)) + salt
+        for odd in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's mixing
+            coin = (coin ^ coin >> 15) * jnp.uint32(odd)
+        return jnp.where(coin >> 31 == 1, partner, position), None
+
+    return unrolled(swap, jnp.broadcast_to(jnp.arange(count), (rows, count)), rounds)[0]
+
+
+def _minibatch_size(count: int, config: MinibatchConfig) -> int:
+    if count % config.minibatches:
+        raise InputError(
+            f"minibatches ({config.minibatches}) must divide the {count} steps of a rollout, "
+            "which is num_envs times rollout_length."
+        )
+    return count // config.minibatches

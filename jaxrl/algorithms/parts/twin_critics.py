@@ -1,0 +1,97 @@
+"""Two action-value networks with Polyak targets, as SAC and TD3 share them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxrl.algorithms.parts.configs import ReplayConfig
+from jaxrl.algorithms.parts.inputs import encoded, example, torso
+from jaxrl.core.settings import setting
+from jaxrl.core.spaces import PyTree, Spec, zeros
+from jaxrl.core.transition import Transition
+from jaxrl.networks import optimizers
+from jaxrl.networks.heads import ActionValue
+from jaxrl.networks.optimizers import Learner, OptimizerConfig
+
+
+class TwinConfig(OptimizerConfig, ReplayConfig):
+    """For off-policy actor-critics with continuous actions."""
+
+    num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
+    replay_ratio: float = setting(
+        1.0, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
+    )
+    tau: float = setting(0.005, doc="The Polyak weight of each target update.", low=0, high=1)
+    max_grad_norm: float | None = setting(None, doc="The norm to clip gradients to.", low=1e-12)
+
+
+def or_uniform(
+    key: jax.Array, spec: Spec, action: jax.Array, config: TwinConfig, step: Any, greedy: Any
+) -> jax.Array:
+    """`action`, or a uniform one while exploring before `learning_starts`. None is no step."""
+    if step is None:
+        return action
+    warming_up = jnp.logical_and(step < config.learning_starts, jnp.logical_not(greedy))
+    return jnp.where(warming_up, spec.action.sample(key, len(action)), action)
+
+
+class Critics(NamedTuple):
+    """Both networks' weights, as pairs."""
+
+    online: Learner
+    target: PyTree
+
+
+class Fit(NamedTuple):
+    """`td_error` is each sample's target minus the critics' mean."""
+
+    loss: jax.Array
+    q_value: jax.Array
+    td_error: jax.Array
+
+
+def init(key: jax.Array, spec: Spec, config: TwinConfig) -> Critics:
+    """Two fresh networks, with their targets equal to them."""
+    inputs = example(spec, config), zeros(spec.action, 1)
+    network = ActionValue(torso(spec, config), spec.bounded_actions)
+    params = tuple(network.init(one, *inputs) for one in jax.random.split(key))
+    return Critics(optimizers.learner(params, config), jax.tree.map(jnp.copy, params))
+
+
+def values(
+    params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: TwinConfig
+) -> jax.Array:
+    """Each network's `Q(s, a)`, `[networks, batch]`."""
+    network, inputs = ActionValue(torso(spec, config), spec.action), encoded(spec, obs, config)
+    return jnp.stack([network.apply(one, inputs, action) for one in params])
+
+
+def loss(
+    params: PyTree, spec: Spec, batch: Transition, target: jax.Array, config: TwinConfig
+) -> tuple[jax.Array, Fit]:
+    """The squared error, as a mean over samples and both networks."""
+    q = values(params, spec, batch.obs, batch.action, config)
+    total = jnp.mean(batch.weights * (target - q) ** 2)
+    return total, Fit(total, q.mean(), target - q.mean(0))
+
+
+def learn(
+    critics: Critics,
+    spec: Spec,
+    batch: Transition,
+    target: jax.Array,
+    config: TwinConfig,
+    step: Any,
+) -> tuple[Critics, Fit]:
+    """One step of both online networks toward `target`."""
+    grads, fit = jax.grad(loss, has_aux=True)(critics.online.params, spec, batch, target, config)
+    return critics._replace(online=optimizers.step(critics.online, grads, config, step)), fit
+
+
+def sync(critics: Critics, config: TwinConfig) -> Critics:
+    """Move the targets toward the online networks."""
+    return critics._replace(
+        target=optax.incremental_update(critics.online.params, critics.target, config.tau)
+    )

@@ -1,0 +1,5 @@
+"""Results, statistics, reports, plots and video."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["stats"])

@@ -1,0 +1,137 @@
+"""What an experiment returns: labelled tables, statistics, and each run's agent."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.analysis.record import Record
+from jaxrl.analysis.report import summary
+from jaxrl.core.settings import checked_flag, checked_number
+from jaxrl.errors import InputError
+from jaxrl.loops.actor import Actor
+from jaxrl.loops.carry import Setup
+from jaxrl.loops.evaluation import evaluate
+from jaxrl.runtime import programs
+from jaxrl.runtime.plan import Plan
+from jaxrl.storage import checkpoints
+from jaxrl.storage.snapshot import with_keys
+from jaxrl.storage.tables import Tables
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_evaluate = jax.jit(evaluate, static_argnames=("episodes", "greedy"))
+
+
+class Result(Record):
+    """An experiment's outcome, from `train`, `resume` or `load`.
+
+    Attributes:
+        runs: A row for each run: `run`, `seed`, each swept name, `steps`, `updates`,
+            `final_return`, `diverged`, and the rest of its last evaluation.
+        curves: A row for each logged point: `run`, `step`, `episodes`, `updates`, `train_return`,
+            `episode_length`, `eval_return`, and the algorithm's metrics.
+        episodes: With `log_episodes`, a row for each of a run's first episodes as they ended:
+            `run`, `episode` (from 1), `return` and `length`.
+        experiment: The resolved settings, as in the folder's `config.toml`.
+        swept: The swept names.
+        unfinished: How many runs have steps left to take. Only a loaded folder can have any.
+        compile_seconds: Time spent tracing and compiling.
+        run_seconds: Time spent on everything else: training, evaluation and checkpoints.
+    """
+
+    def __init__(
+        self,
+        manifest: dict[str, Any],
+        tables: Tables,
+        agents: dict[int, Any],
+        plan: Callable[[], Plan],
+        compile_seconds: float,
+        run_seconds: float,
+        finished: int | None = None,
+    ) -> None:
+        super().__init__(manifest, tables, compile_seconds, run_seconds, finished)
+        self._agents, self._plan = agents, plan
+
+    def config(self, run: int = 0) -> Any:
+        """A run's config, with its swept values."""
+        return self.setup(run).config
+
+    def setup(self, run: int = 0) -> Setup:
+        """A run's algorithm, config and environment."""
+        checked_number("run", run, int, low=0)
+        if run not in self.runs["run"].to_numpy():
+            raise InputError(f"There is no run {run}. See the run column of result.runs.")
+        return self._plan().setups[int(run) // self._seeds_each]
+
+    def state(self, run: int = 0) -> Any:
+        """A run's train state, as its algorithm's `update` takes it."""
+        setup = self.setup(run)
+        like = programs.layout(setup, self._plan().shape(setup))[0].state
+        wave, runs = next(x for x in enumerate(self._manifest["waves"]) if run in x[1])
+        if isinstance(path := self._agents[wave], Path):
+            if not path.exists():
+                raise InputError(f"The checkpoint with run {run}'s agent is gone: {path}")
+            checkpoints.verified_index(path, "agents")
+            self._agents[wave] = checkpoints.read_agents(path, like)
+        row = runs.index(run)
+        return jax.tree.map(
+            lambda x, all_: with_keys(x, jnp.asarray(all_[row])), like, self._agents[wave]
+        )
+
+    def policy(self, run: int = 0, greedy: bool | None = None) -> Callable[[jax.Array, Any], Any]:
+        """A run's policy, a pure function `(key, one observation) -> action`, as it was scored."""
+        setup, state, step = self.setup(run), self.state(run), self._steps_of(run)
+        greedy = self._greedy(greedy)
+
+        def policy(key: jax.Array, obs: Any) -> jax.Array:
+            spec = setup.task.spec
+            batch = jax.tree.map(lambda _, x: jnp.asarray(x)[None], spec.obs, obs)
+            actions, _ = Actor(setup, state, greedy).choose(key, batch, step)
+            return setup.task.applied(actions[0])
+
+        return policy
+
+    def evaluate(
+        self, run: int = 0, episodes: int = 100, seed: int = 0, greedy: bool | None = None
+    ) -> dict[str, float]:
+        """Score a run's final policy again, on new episodes."""
+        scores = _evaluate(
+            programs.seed_key(checked_number("seed", seed, int, low=0)),
+            self.setup(run),
+            self.state(run),
+            self._steps_of(run),
+            episodes=checked_number("episodes", episodes, int, low=1),
+            max_steps=self.experiment["eval_max_steps"],
+            greedy=self._greedy(greedy),
+        )
+        return {name: float(score) for name, score in scores.items()}
+
+    def save_gif(
+        self, path: str | Path, run: int = 0, seed: int = 0, greedy: bool | None = None
+    ) -> None:
+        """Save one episode of a run's final policy as an animation."""
+        from jaxrl.envs.video import save_gif
+
+        save_gif(path, self.setup(run).task, self.policy(run, greedy), programs.seed_key(seed))
+
+    def summary(self) -> str:
+        """The scores, how they were measured, and the speed."""
+        return summary(self, self._manifest["config_source"], self._manifest["backend"])
+
+    def plot(self, path: str | Path | None = None, **options: Any) -> "Figure":
+        """Learning curves, and for a sweep its sensitivity or heat map. See `jaxrl.plot`."""
+        from jaxrl.analysis.plots import plot  # matplotlib is slow to import
+
+        return plot({"": self}, path, **options)
+
+    def _greedy(self, given: Any) -> Any:
+        if isinstance(given, str):
+            return checked_flag("greedy", given)
+        return self.experiment["greedy"] if given is None else given
+
+    def _steps_of(self, run: int) -> int:
+        return int(self.runs["steps"][self.runs["run"] == run].iloc[0])

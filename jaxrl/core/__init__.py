@@ -1,0 +1,1 @@
+"""What every other part speaks of: spaces, transitions, settings and the environment contract."""

@@ -1,0 +1,120 @@
+"""What the loops need from an environment."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.transition import Transition
+
+
+class Step(NamedTuple):
+    """What one step of a batch of environments gives. Every array leads with the batch's axis.
+
+    Attributes:
+        obs: To act on next. Where an episode ended, it and `state` are those of a fresh one.
+        final_obs: What the step led to, before any such reset.
+        terminated: The episode ended for good.
+        truncated: A time limit cut it.
+        info: Entries for `log_info`. If there is an `original_reward`, reported returns sum that.
+    """
+
+    obs: PyTree
+    state: PyTree
+    reward: Any
+    terminated: Any
+    truncated: Any
+    final_obs: PyTree
+    info: dict[str, Any]
+
+
+class Envs(NamedTuple):
+    """Parallel environments, each partway through an episode."""
+
+    obs: PyTree
+    state: PyTree
+    episode_return: jax.Array
+    episode_length: jax.Array
+
+
+class Episodes(NamedTuple):
+    """Returns and lengths, which count where `ended` is true."""
+
+    ended: jax.Array
+    returns: jax.Array
+    lengths: jax.Array
+
+
+class Environment(struct.PyTreeNode):
+    """A batch of environments as pure functions. A subclass defines `begin` and `advance`.
+
+    Attributes:
+        params: A dataclass of numbers that can be traced and swept, or None.
+        shared_luck: Whether all environments should get the same random numbers.
+    """
+
+    params: Any
+    spec: Spec = struct.field(pytree_node=False)
+    shared_luck: bool = struct.field(pytree_node=False, default=False, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        """As presets and reports call it."""
+        return type(self).__name__
+
+    @property
+    def time_limit(self) -> int | None:
+        """The most steps that an episode can take, if that is known."""
+        return None
+
+    @property
+    def layers(self) -> list[Any]:
+        """The objects whose classes and arguments make this task what it is, innermost first."""
+        return [self.replace(params=None)]
+
+    def begin(self, key: jax.Array, count: int, clock: Any) -> tuple[PyTree, PyTree]:
+        """The observations and states of `count` fresh episodes, after `clock` steps of each."""
+        raise NotImplementedError
+
+    def advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> Step:
+        """One step of every environment."""
+        raise NotImplementedError
+
+    def with_params(self, params: Any) -> Self:
+        """The same environment under other parameters, which may be traced."""
+        return self.replace(params=params)
+
+    def applied(self, action: Any) -> jax.Array:
+        """An agent's actions as `advance` receives them."""
+        return self.spec.action.applied(action)
+
+    def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
+        """`begin`, with the episodes' running totals."""
+        obs, state = self.begin(key, count, clock)
+        return Envs(self._typed(obs), strong(state), jnp.zeros(count), jnp.zeros(count, jnp.int32))
+
+    def step(self, key: jax.Array, envs: Envs, action: Any) -> tuple[Envs, Transition, Episodes]:
+        """`advance`, as the loops see it: in stable dtypes, with whole transitions."""
+        step = self.advance(key, envs.state, self.applied(action))
+
+        def per_env(x: Any, dtype: Any = jnp.float32) -> jax.Array:
+            return jnp.asarray(x, dtype).reshape(len(action))
+
+        flags = per_env(step.terminated, bool), per_env(step.truncated, bool)
+        transition = Transition(
+            envs.obs, action, per_env(step.reward), self._typed(step.final_obs), *flags
+        )
+        returns = envs.episode_return + per_env(step.info.get("original_reward", step.reward))
+        episodes = Episodes(transition.done, returns, envs.episode_length + 1)
+        running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
+        return Envs(self._typed(step.obs), strong(step.state), *running), transition, episodes
+
+    def _typed(self, obs: PyTree) -> PyTree:
+        return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)
+
+
+def strong(tree: PyTree) -> PyTree:
+    """`tree` without weak types, which would change after a step and compile a loop twice."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)

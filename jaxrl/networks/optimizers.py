@@ -1,0 +1,108 @@
+"""Gradient steps built from a config's traced values, so that sweeps share one program."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxrl.core.settings import Settings, is_traced, setting
+from jaxrl.core.spaces import PyTree
+from jaxrl.errors import InputError
+from jaxrl.rules import schedules
+
+OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
+    # eps_root is too small to change a step, but keeps meta-gradients finite.
+    "adam": functools.partial(optax.adam, eps_root=1e-30),
+    "rmsprop": optax.rmsprop,
+    "sgd": optax.sgd,
+}
+
+
+class OptimizerConfig(Settings):
+    """How gradients become steps."""
+
+    optimizer: Literal["adam", "rmsprop", "sgd"] | Any = setting(
+        "adam",
+        doc="adam, rmsprop or sgd. In Python also an optax transformation, "
+        "or a function from the learning rate to one.",
+    )
+    learning_rate: float = setting(1e-3, doc="The optimizer's step size.", low=0)
+    decay_steps: int | None = setting(
+        None,
+        doc="Environment steps over which the learning rate falls linearly to 0.",
+        low=1,
+        duration=True,
+    )
+    rate_after_decay: float = setting(
+        0.1, doc="The share of it with which any training past decay_steps goes on.", low=0, high=1
+    )
+    max_grad_norm: float | None = setting(
+        10.0, doc="Gradients are scaled down to this global norm; none for no clipping.", low=1e-12
+    )
+
+    def decay(self, step: Any) -> Any:
+        """The share of the learning rate that is left at an environment step."""
+        if self.decay_steps is None:
+            return 1.0
+        falling = schedules.linear(1.0, 0.0, self.decay_steps, step)
+        return jnp.where(step < self.decay_steps, falling, self.rate_after_decay)
+
+    def validate(self) -> None:
+        super().validate()
+        if isinstance(self.optimizer, optax.GradientTransformation):
+            rate = self.learning_rate
+            if is_traced(rate) or np.any(rate != type(self).learning_rate):
+                raise InputError(
+                    "learning_rate would be ignored, because optimizer has its own. Pass a "
+                    "function of the learning rate instead, such as optimizer=optax.sgd."
+                )
+        elif not isinstance(self.optimizer, str | None) and not callable(self.optimizer):
+            raise InputError(
+                f"optimizer must be a name or come from optax, not {self.optimizer!r}."
+            )
+
+
+class Learner(NamedTuple):
+    """Weights and their optimizer's state."""
+
+    params: PyTree
+    opt_state: optax.OptState
+
+
+def learner(params: PyTree, config: OptimizerConfig) -> Learner:
+    """Weights that are ready to be trained."""
+    if any(
+        "batch_stats" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)
+    ):
+        raise InputError("A network's variables must all be weights. Use LayerNorm, not BatchNorm.")
+    return Learner(params, _transformation(config).init(params))
+
+
+def step(
+    learner: Learner, grads: PyTree, config: OptimizerConfig, env_step: Any, rate_scale: Any = 1.0
+) -> Learner:
+    """One step against `grads`, at `rate_scale` times the rate that the decay has reached."""
+    params, opt_state = learner
+    if config.max_grad_norm is not None:
+        squared_norm = optax.tree.norm(grads, squared=True)
+        # Clamping before the root keeps the derivative finite where gradients vanish.
+        scale = config.max_grad_norm / jnp.sqrt(jnp.maximum(squared_norm, config.max_grad_norm**2))
+        grads = optax.tree.scale(scale, grads)
+    updates, opt_state = _transformation(config).update(grads, opt_state, params)
+    rate_scale *= config.decay(env_step)
+    return Learner(optax.tree.add_scale(params, rate_scale, updates), opt_state)
+
+
+def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
+    if isinstance(config.optimizer, optax.GradientTransformation):
+        return config.optimizer
+    # The classic value methods leave both unset, since their defaults depend on the network.
+    build, rate = config.optimizer or "adam", config.learning_rate
+    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(1e-3 if rate is None else rate)
+    if not isinstance(built, optax.GradientTransformation):
+        raise InputError("optimizer must make an optax transformation. Put a schedule inside one.")
+    return built

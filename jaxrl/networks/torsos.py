@@ -1,0 +1,126 @@
+"""Networks from encoded observations to features. Algorithms add their own output layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxrl.core.settings import checked_flag, checked_number
+from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.errors import InputError, unknown
+from jaxrl.networks.layers import Conv, Dense, kept_on_cpu, relu
+from jaxrl.xla.platforms import precise_products
+
+Activation = Literal["relu", "tanh", "silu", "elu"]
+ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
+
+
+class MLP(nn.Module):
+    """Dense layers over the flattened observation. `layer_norm` precedes each activation.
+
+    `bfloat16` rounds the operands of their matrix products, for hardware that is faster so.
+    """
+
+    hidden: Sequence[int] = (64, 64)
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        _check_layers(self, "hidden")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        x = flatten(obs)
+        for width in self.hidden:
+            x = _activate(self, Dense(width, bfloat16=self.bfloat16)(x))
+        return x
+
+
+class ConvNet(nn.Module):
+    """Unpadded convolutions over `[height, width, channels]` images, then dense layers.
+
+    `kernel` and `stride` are one number, or one for each layer. In a dict observation, each image
+    has its own convolutions, and the other entries join at the dense layers.
+    """
+
+    channels: Sequence[int] = (16,)
+    kernel: int | Sequence[int] = 3
+    hidden: Sequence[int] = (128,)
+    stride: int | Sequence[int] = 1
+    activation: Activation = "relu"
+    layer_norm: bool = False
+    bfloat16: bool = False
+
+    def __post_init__(self) -> None:
+        _check_layers(self, "channels", "hidden")
+        for name in ("kernel", "stride"):
+            if not isinstance(getattr(self, name), Sequence):
+                object.__setattr__(self, name, (getattr(self, name),) * len(self.channels))
+            if len(getattr(self, name)) != len(self.channels):
+                raise InputError(f"{name} must be one number, or one for each of the channels.")
+        _check_layers(self, "kernel", "stride")
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, obs: PyTree) -> jax.Array:
+        if all(x.ndim < 3 for x in jax.tree.leaves(obs)):
+            raise InputError("ConvNet needs image observations. Use jaxrl.MLP for vectors.")
+        features = [self._convolve(x) if x.ndim >= 3 else x for x in jax.tree.leaves(obs)]
+        return MLP(self.hidden, self.activation, self.layer_norm, self.bfloat16)(features)
+
+    @nn.nowrap
+    def _convolve(self, image: jax.Array) -> jax.Array:
+        x = kept_on_cpu(image.reshape(*image.shape[:3], -1).transpose(3, 1, 2, 0))
+        layers: Any = (self.channels, self.kernel, self.stride)
+        for channels, kernel, stride in zip(*layers, strict=True):
+            if kernel > min(x.shape[1:3]):
+                raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
+            x = Conv(channels, bfloat16=self.bfloat16, size=kernel, stride=stride)(x)
+            x = _activate(self, x.reshape(channels, -1), axis=0).reshape(x.shape)
+        return kept_on_cpu(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
+
+
+def flatten(batch: PyTree) -> jax.Array:
+    """A pytree of `[batch, ...]` arrays as one `[batch, features]` matrix."""
+    columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(batch)]
+    return jnp.concatenate(columns, -1)
+
+
+def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
+    """Any torso's output as `[batch, features]`."""
+    with precise_products():
+        return flatten(torso(inputs))
+
+
+def default_network(spec: Spec) -> nn.Module:
+    """An MLP for vectors, MinAtar's network for small images, the 2013 DQN paper's for large."""
+    sides = [min(space.shape[:2]) for space in jax.tree.leaves(spec.obs) if len(space.shape) == 3]
+    if not sides or min(sides) < 3:
+        return MLP()
+    if min(sides) < 20:
+        return ConvNet()
+    return ConvNet(channels=(16, 32), kernel=(8, 4), stride=(4, 2), hidden=(256,))
+
+
+def _activate(network: MLP | ConvNet, x: jax.Array, axis: int = -1) -> jax.Array:
+    if network.layer_norm:
+        x = nn.LayerNorm(reduction_axes=axis, feature_axes=axis)(x)
+    return ACTIVATIONS[network.activation](x)
+
+
+def _check_layers(network: MLP | ConvNet, *names: str) -> None:
+    if network.activation not in ACTIVATIONS:
+        raise unknown("activation", network.activation, ACTIVATIONS)
+    for name in ("layer_norm", "bfloat16"):
+        object.__setattr__(network, name, checked_flag(name, getattr(network, name)))
+    for name in names:
+        sizes = getattr(network, name)
+        if not isinstance(sizes, Sequence):
+            raise InputError(f"{name} must list a size for each layer, such as (64, 64).")
+        sizes = tuple(checked_number(name, size, int, low=1) for size in sizes)
+        object.__setattr__(network, name, sizes)  # a tuple, because configs are hashed

@@ -1,0 +1,27 @@
+"""A replay ring: a pytree, and pure functions to fill and sample it.
+
+The ring has a column for each parallel environment and a row for each step, so that consecutive
+rows of a column form n-step windows.
+"""
+
+from jaxrl.replay.ring import (
+    Ring,
+    add,
+    extend,
+    init,
+    sample,
+    sample_by_priority,
+    set_priorities,
+    take,
+)
+
+__all__ = [
+    "Ring",
+    "add",
+    "extend",
+    "init",
+    "sample",
+    "sample_by_priority",
+    "set_priorities",
+    "take",
+]

@@ -1,0 +1,1 @@
+"""Where and when an experiment runs: placement, programs, waves, processes and signals."""

@@ -1,0 +1,102 @@
+"""How what format 1 stored becomes today's, so that its agents act as they did."""
+
+import dataclasses
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.core.spaces import Box, Discrete, Space, zeros
+from jaxrl.envs import declared
+from jaxrl.envs.task import Task
+from jaxrl.errors import InputError
+from jaxrl.networks.normalization import MOST_MEAN
+from jaxrl.presets import Preset
+from jaxrl.replay.ring import Ring
+from jaxrl.storage.arrays import Arrays
+from jaxrl.xla import packing
+
+
+def stored_arrays(folder: Path) -> Arrays:
+    """The arrays of an orbax folder, which are Zarr arrays in an OCDBT store."""
+    import tensorstore  # slow to import
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if "\\" in folder.as_posix():  # tensorstore would take it for a separator
+            folder = shutil.copytree(folder, Path(scratch, "copy"))
+        # The index above this one is missing wherever the path held a square bracket.
+        base = {"driver": "file", "path": f"{folder}/ocdbt.process_0/"}
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+        keys = (key.decode() for key in store.list().result())
+        names = [key.removesuffix("/.zarray") for key in keys if key.endswith("/.zarray")]
+        specs = {name: {"driver": "zarr", "kvstore": (store / f"{name}/").spec()} for name in names}
+        return {name: tensorstore.open(x).result().read().result() for name, x in specs.items()}
+
+
+def with_joined_ring(saved: Arrays, memory: Any) -> Arrays:
+    """Each field of a transition had its own array."""
+    if not isinstance(memory, Ring):
+        return saved
+
+    def field(path: Any, kind: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "_")
+        if f"carry.memory.data.{name}" not in saved:
+            raise InputError(f"This run was saved with another env or config: it lacks {name}.")
+        return saved.pop(f"carry.memory.data.{name}").astype(kind.dtype, copy=False)
+
+    table = packing.pack(jax.tree.map_with_path(field, jax.tree.unflatten(*memory.fields)), 2, np)
+    return saved | {f"carry.memory.table.{dtype}": np.asarray(x) for dtype, x in table.items()}
+
+
+def with_same_reward_scale(saved: Arrays) -> Arrays:
+    """Rewards were divided by the root of the variance plus 1e-8, or by 1 if it was 0."""
+    for name in [x for x in saved if x.endswith("normalizer.returns.variance")]:
+        mean = name.removesuffix("variance") + "mean"
+        saved[name] = np.where(saved[name] > 0, saved[name] + np.float32(1e-8), np.float32(1))
+        most = MOST_MEAN * np.sqrt(saved[name])
+        saved[mean] = np.clip(saved[mean], -most, most)
+    return saved
+
+
+def with_words_as_true(experiment: dict[str, Any]) -> dict[str, Any]:
+    """Any text for a boolean meant true, as in `is_slippery=no` or `MLP(layer_norm=no)`."""
+
+    def flag(found: re.Match[str]) -> str:
+        return found[1] + ("true" if found[1].startswith('"') else "True")
+
+    arguments = '"(?:is_slippery|use_minimal_action_set|use_visual_obs)": '
+    pattern = rf'({arguments}|layer_norm=|bfloat16=)\\?"(?!none")[^"\\]+\\?"'
+    return json.loads(re.sub(pattern, flag, json.dumps(experiment)))
+
+
+def with_saved_range(config: Any, saved: dict[str, Any]) -> Any:
+    """A config that is passed again may leave c51's range to a default that was -10 to 10."""
+    config = config.config if isinstance(config, Preset) else config
+    unset = [x for x in ("value_min", "value_max") if getattr(config, x, 0) is None and x in saved]
+    return config.replace(**{name: saved[name] for name in unset}) if unset else config
+
+
+def with_spaces_as_read(task: Task) -> Task:
+    """Bytes were scaled by their rank, every `n` counted from 0, and actions were floats."""
+
+    def read(space: Any) -> Space | None:
+        if hasattr(space, "n"):
+            return Discrete(int(space.n))
+        return Box(space.low, space.high, space.shape, inward=0) if hasattr(space, "low") else None
+
+    def scaled(space: Space) -> Space:
+        if isinstance(space, Discrete):
+            return space
+        scale = 255 if space.dtype == np.uint8 and len(space.shape) >= 2 else 1
+        return Box(space.low, space.high, space.shape, space.dtype, scale)
+
+    emitted = jax.eval_shape(lambda: zeros(task.spec.obs))
+    obs = declared.observation_space(task.env.observation_space(task.params), emitted, False, read)
+    obs, space = jax.tree.map(scaled, obs), read(task.env.action_space(task.params))
+    assert space is not None  # format 1 refused any other
+    return task.replace(spec=dataclasses.replace(task.spec, obs=obs, action=space))
