@@ -20,6 +20,8 @@ from .algorithms.parts.configs import RolloutConfig as RolloutConfig
 from .algorithms.parts.contract import Algorithm as Algorithm
 from .algorithms.parts.contract import TrainState as TrainState
 from .algorithms.registry import register as register
+from .algorithms.variants import Extended as Extended
+from .algorithms.variants import variant as variant
 from .analysis import stats as stats
 from .analysis.plots import plot as plot
 from .analysis.report import compare as compare
@@ -44,6 +46,8 @@ from .experiment.api import resume as resume
 from .experiment.api import train as train
 from .loops.run import Run as Run
 from .loops.run import make_train as make_train
+from .networks.adapters import Network as Network
+from .networks.adapters import from_equinox as from_equinox
 from .networks.features import Aggregation as Aggregation
 from .networks.features import Fourier as Fourier
 from .networks.features import Table as Table

@@ -75,8 +75,13 @@ def test_any_state_is_stored_whole(tmp_path):
         "a.b": np.zeros(1),
         "a": {"b": np.ones(1)},
     }
-    arrays.save(tmp_path / "agents.npz", checkpoints._named(state))
-    assert_same(checkpoints.read_agents(tmp_path, jax.tree.map(lambda x: x[0], state)), state)
+    arrays.save(tmp_path / "agents.npz", checkpoints.named(state))
+    assert_same(
+        checkpoints.fitted(
+            tmp_path, checkpoints.read_agents(tmp_path), jax.tree.map(lambda x: x[0], state)
+        ),
+        state,
+    )
 
 
 def test_nothing_is_ever_overwritten(out):

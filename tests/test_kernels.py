@@ -119,13 +119,16 @@ def test_random_loops_that_swap_and_overwrite_their_state_equal_numpy(seed):
     np.testing.assert_array_equal(program(start), expected)
 
 
-def test_a_program_that_holds_much_data_is_left_as_it_is():
-    data = np.random.default_rng(0).random(kernels.MAX_BYTES // 4 + 1, np.float32)
+@pytest.mark.parametrize(("size", "is_joined"), [(99, True), (kernels.MAX_BYTES // 4 + 1, False)])
+def test_a_program_that_holds_much_data_is_left_as_it_is(size, is_joined):
+    data = np.random.default_rng(0).random(size, np.float32)
 
-    def walk(i):
-        return jax.lax.fori_loop(0, 9, lambda _, i: jnp.int32(jnp.asarray(data)[i] * 99), i)
+    def walk(key, i):
+        return noisy_walk(jnp.asarray(data)[i] * jnp.eye(16), key)
 
-    assert jaxrl.jit(walk)(np.int32(3)) == jax.jit(walk)(np.int32(3))
+    assert (
+        ".joined" in jaxrl.jit(walk).lower(jaxrl.seed_key(0), 3).compile().as_text()
+    ) == is_joined
 
 
 def test_the_pass_is_in_the_caches_key_and_can_be_turned_off():

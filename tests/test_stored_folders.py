@@ -66,5 +66,8 @@ def test_a_stopped_run_ends_where_the_release_ended(name, tmp_path):
         warnings.filterwarnings("ignore", ".*was trained with")
         jaxrl.resume(out, progress=False)
     new, old = jaxrl.load(out), jaxrl.load(DATA / "0.2.0" / f"{name}-finished")
-    assert_close(behaviour(new), recorded(f"{name}-finished"), 1e-3)
-    assert_close(new.curves[old.curves.columns].to_numpy(), old.curves.to_numpy(), 1e-3)
+    tolerance = 1e-2 if name == "sac" else 1e-3  # whose tiny actor magnifies any rounding
+    assert_close(behaviour(new), recorded(f"{name}-finished"), tolerance)
+    assert_close(new.curves[old.curves.columns].to_numpy(), old.curves.to_numpy(), tolerance)
+    if name == "dqn":  # which the release did not log
+        assert new.curves["gradient_norm"].isna().tolist() == [True, True, False, False] * 2

@@ -7,22 +7,30 @@ the TD error `r + gamma V(s') - V(s)`, and 1 makes it the n-step one, to the rol
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import RolloutConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example
 from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree, Spec
 from jaxrl.core.transition import Transition, check_batch, merge_axes
+from jaxrl.errors import InputError
 from jaxrl.networks import normalization, optimizers
-from jaxrl.networks.normalization import Normalizer, NormalizerConfig
+from jaxrl.networks.heads import Head
+from jaxrl.networks.normalization import (
+    Normalizer,
+    NormalizerConfig,
+)
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.torsos import MLP
+from jaxrl.networks.variables import apply, gradients
 from jaxrl.rules.distributions import Distribution, choose
 
 
@@ -34,6 +42,14 @@ class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
     )
     entropy_weight: float = setting(0.0, doc="The bonus for the policy's entropy.", low=0)
     normalize_advantages: bool = setting(False, doc="Standardize each batch's advantages.")
+    shared_torso: bool = setting(
+        False, doc="Put the critic's head on the policy's torso.", wiring=True
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self.shared_torso and self.critic_network is not None:
+            raise InputError("With shared_torso the critic has no torso. Unset critic_network.")
 
 
 class State(TrainState):
@@ -50,11 +66,15 @@ class State(TrainState):
 
 
 class Metrics(NamedTuple):
-    """`value_loss` is half the critic's mean squared error."""
+    """`value_loss` is half the critic's mean squared error. The last two are PPO's."""
 
     policy_loss: jax.Array
     value_loss: jax.Array
     entropy: jax.Array
+    gradient_norm: jax.Array | None = None
+    explained_variance: jax.Array | None = None
+    approx_kl: jax.Array | None = None
+    clip_fraction: jax.Array | None = None
 
 
 class Samples(NamedTuple):
@@ -73,17 +93,28 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     spec = bind(spec, config, Config)
     policy_key, critic_key = jax.random.split(key)
     inputs = example(spec, config)
-    policy = optimizers.learner(policy_network(spec, config).init(policy_key, inputs), config)
-    critic = optimizers.learner(value_network(spec, config).init(critic_key, inputs), config)
+    (_, features), policy = policy_network(spec, config).init_with_output(policy_key, inputs)
+    critic = _critic_network(spec, config).init(
+        critic_key, features if config.shared_torso else inputs
+    )
+    policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
     normalizer = normalization.normalizer(inputs, config)
     return State(policy, critic, normalizer, jnp.int32(0), jnp.int32(0), spec)
 
 
+def outputs(
+    params: PyTree, spec: Spec, inputs: PyTree, config: Config
+) -> tuple[Distribution, jax.Array, jax.Array]:
+    """The policy, the values and the policy's features, from both networks' `params`."""
+    policy, features = apply(policy_network(spec, config), params[0], inputs)
+    seen = features if config.shared_torso else inputs
+    return policy, apply(_critic_network(spec, config), params[1], seen)[:, 0], features
+
+
 def distribution(state: State, obs: PyTree, config: Config) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    return policy_network(state.spec, config).apply(
-        state.policy.params, _inputs(state, obs, config)
-    )
+    inputs = _inputs(state, obs, config)
+    return apply(policy_network(state.spec, config), state.policy.params, inputs)[0]
 
 
 @explains_misuse
@@ -100,25 +131,33 @@ def act(
     return choose(key, distribution(state, obs, config), greedy), None
 
 
-def prepare(state: State, batch: Transition, config: Config) -> tuple[Samples, Normalizer]:
+def advantages(
+    rollout: Transition, value: jax.Array, next_value: jax.Array, config: Config
+) -> tuple[jax.Array, jax.Array]:
+    """GAE and the critic's targets. All arrays are `[time, env]`."""
+    discount = rollout.discount(config.gamma)
+    target = rules.lambda_returns(
+        rollout.reward, discount, next_value, rollout.done, config.gae_lambda
+    )
+    return target - value, target
+
+
+def prepare(
+    state: State, batch: Transition, config: Config, advantages: Callable[..., Any] = advantages
+) -> tuple[Samples, Normalizer]:
     """A rollout's advantages and value targets, and the normalizer once it has seen the rollout."""
     shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
     normalizer = normalization.observe(
         state.normalizer, encoded(state.spec, flat.obs, config), batch, config
     )
     # Observations keep the statistics that they were acted on with.
-    values, next_values = (_critic(state, obs, config) for obs in (flat.obs, flat.next_obs))
+    values = [_critic(state, obs, config).reshape(shape) for obs in (flat.obs, flat.next_obs)]
     scaled = batch.replace(reward=batch.reward / normalizer.reward_scale)
-    target = rules.lambda_returns(
-        scaled.reward,
-        scaled.discount(config.gamma),
-        next_values.reshape(shape),
-        scaled.done,
-        config.gae_lambda,
-    )
-    inputs, weight = _inputs(state, flat.obs, config), jnp.broadcast_to(flat.weights, values.shape)
-    target = target.ravel()
-    return Samples(inputs, flat.action, target - values, target, weight, flat.extras), normalizer
+    advantage, target = advantages(scaled, *values, config)
+    chex.assert_shape([advantage, target], shape)
+    inputs, weight = _inputs(state, flat.obs, config), jnp.broadcast_to(flat.weights, target.size)
+    samples = Samples(inputs, flat.action, advantage.ravel(), target.ravel(), weight, flat.extras)
+    return samples, normalizer
 
 
 def actor_critic_loss(
@@ -129,18 +168,18 @@ def actor_critic_loss(
     objective: Callable[..., jax.Array],
 ) -> tuple[jax.Array, Metrics]:
     """The losses of both networks, where the actor climbs `objective(log_prob, advantage)`."""
-    policy_params, critic_params = params
-    policy, advantage = (
-        policy_network(spec, config).apply(policy_params, samples.inputs),
+    (policy, values, _), advantage = (
+        outputs(params, spec, samples.inputs, config),
         samples.advantage,
     )
     if config.normalize_advantages:
         advantage = rules.standardized_advantages(advantage)
     policy_loss = -jnp.mean(samples.weight * objective(policy.log_prob(samples.action), advantage))
-    error = samples.target - value_network(spec, config).apply(critic_params, samples.inputs)[:, 0]
+    error = samples.target - values
     value_loss, entropy = jnp.mean(samples.weight * error**2) / 2, policy.entropy().mean()
     total = policy_loss + value_loss - config.entropy_weight * entropy
-    return total, Metrics(policy_loss, value_loss, entropy)
+    explained = rules.explained_variance(*jax.lax.stop_gradient((samples.target, values)))
+    return total, Metrics(policy_loss, value_loss, entropy, explained_variance=explained)
 
 
 def loss(params: PyTree, spec: Spec, samples: Samples, config: Config) -> tuple[jax.Array, Metrics]:
@@ -149,23 +188,36 @@ def loss(params: PyTree, spec: Spec, samples: Samples, config: Config) -> tuple[
 
 
 def learn(
-    state: State, samples: Samples, config: Config, loss: Any = loss
+    state: State, samples: Samples, config: Config, loss: Any = loss, key: Any = None
 ) -> tuple[State, Metrics]:
-    """One step for both networks down a `loss`."""
+    """One step for both networks down a `loss`. `key` and the update's number drive dropout."""
+    key = jax.random.fold_in(jax.random.key(0) if key is None else key, state.updates + 2)
     params = state.policy.params, state.critic.params
-    grads, metrics = jax.grad(loss, has_aux=True)(params, state.spec, samples, config)
-    policy = optimizers.step(state.policy, grads[0], config, state.steps)
-    critic = optimizers.step(state.critic, grads[1], config, state.steps, config.critic_rate_scale)
-    return state.replace(policy=policy, critic=critic, updates=state.updates + 1), metrics
+    grads, params, metrics = gradients(key, lambda x: loss(x, state.spec, samples, config), params)
+    policy, critic = (
+        state.policy._replace(params=params[0]),
+        state.critic._replace(params=params[1]),
+    )
+    policy = optimizers.step(policy, grads[0], config, state.steps)
+    critic = optimizers.step(critic, grads[1], config, state.steps, config.critic_rate_scale)
+    norm = jnp.hypot(*(optimizers.norm(one, config) for one in grads))
+    state = state.replace(policy=policy, critic=critic, updates=state.updates + 1)
+    return state, with_metrics(metrics, gradient_norm=norm)
 
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    advantages: Callable[..., Any] = advantages,
+    loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
     """One step on a `[time, env, ...]` rollout."""
-    samples, normalizer = prepare(state, batch, config)
-    state, metrics = learn(state, samples, config)
+    samples, normalizer = prepare(state, batch, config, advantages)
+    state, metrics = learn(state, samples, config, loss, key)
     return state.replace(normalizer=normalizer, steps=state.steps + batch.reward.size), metrics
 
 
@@ -173,10 +225,13 @@ def _inputs(state: State, obs: PyTree, config: Config) -> PyTree:
     return state.normalizer.standardize(encoded(state.spec, obs, config))
 
 
+def _critic_network(spec: Spec, config: Config) -> Head:
+    return Head(MLP(()), 1) if config.shared_torso else value_network(spec, config)
+
+
 def _critic(state: State, obs: PyTree, config: Config) -> jax.Array:
-    return value_network(state.spec, config).apply(
-        state.critic.params, _inputs(state, obs, config)
-    )[:, 0]
+    params = state.policy.params, state.critic.params
+    return outputs(params, state.spec, _inputs(state, obs, config), config)[1]
 
 
 ALGORITHM = Algorithm("a2c", Config, init, act, update, value)

@@ -18,10 +18,11 @@ from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import is_traced, setting
-from jaxrl.core.spaces import Discrete, PyTree, Spec, zeros
-from jaxrl.core.transition import Transition, check_episodes
+from jaxrl.core.spaces import Discrete, PyTree, Spec
+from jaxrl.core.transition import Transition, check_episodes, merge_axes, without_blank_obs
 from jaxrl.errors import InputError
 from jaxrl.networks.heads import Head
+from jaxrl.networks.variables import apply, observed, others_of, weights_of
 from jaxrl.rules import returns, schedules
 
 
@@ -58,6 +59,7 @@ class State(TrainState):
     search: Search
     candidates: PyTree
     spec: Spec = struct.field(pytree_node=False)
+    variables: PyTree = None  # the network's others, which all candidates share
 
 
 class Metrics(NamedTuple):
@@ -106,9 +108,9 @@ def tell(search: Search, candidates: PyTree, scores: jax.Array, config: Config) 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A search around zero weights, and its first generation."""
     spec = bind(spec, config, Config)
-    shapes = jax.eval_shape(_policy(spec, config).init, key, example(spec, config))
-    search = start(zeros(shapes), config)
-    return State(search, ask(key, search, config), spec)
+    fresh = _policy(spec, config).init(key, example(spec, config))
+    search = start(optax.tree.zeros_like(weights_of(fresh)), config)
+    return State(search, ask(key, search, config), spec, others_of(fresh) or None)
 
 
 @explains_misuse
@@ -116,7 +118,7 @@ def act(
     key: jax.Array, state: State, obs: PyTree, config: Config, step: Any = 0, greedy: Any = False
 ) -> tuple[jax.Array, None]:
     """The actions of the mean weights. The policy is deterministic."""
-    return _actions(state.search.mean, state.spec, obs, config), None
+    return _actions(state.search.mean, state, obs, config), None
 
 
 def act_in_episode(
@@ -125,7 +127,7 @@ def act_in_episode(
     """For each observation, the action of the candidate that its episode in the batch scores."""
 
     def one(params: PyTree, obs: PyTree) -> jax.Array:
-        return _actions(params, state.spec, jax.tree.map(lambda x: x[None], obs), config)[0]
+        return _actions(params, state, jax.tree.map(lambda x: x[None], obs), config)[0]
 
     params = state.candidates
     if is_traced(episode) or not np.array_equal(episode, np.arange(config.population)):
@@ -148,7 +150,13 @@ def update(
     search = tell(state.search, state.candidates, scores, config)
     spread = optax.tree.sum(search.std) / optax.tree.size(search.std)
     metrics = Metrics(scores.mean(), scores.max(), spread)
-    return State(search, ask(key, search, config), state.spec), metrics
+    if state.variables is not None:
+        inputs = encoded(state.spec, merge_axes(without_blank_obs(batch).obs), config)
+        seen = observed(
+            key, _policy(state.spec, config), {**search.mean, **state.variables}, inputs
+        )
+        state = state.replace(variables=others_of(seen))
+    return state.replace(search=search, candidates=ask(key, search, config)), metrics
 
 
 def _policy(spec: Spec, config: Config) -> Head:
@@ -158,8 +166,9 @@ def _policy(spec: Spec, config: Config) -> Head:
     )
 
 
-def _actions(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    outputs, space = _policy(spec, config).apply(params, encoded(spec, obs, config)), spec.action
+def _actions(weights: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:
+    spec, params = state.spec, {**weights, **(state.variables or {})}
+    outputs, space = apply(_policy(spec, config), params, encoded(spec, obs, config)), spec.action
     if isinstance(space, Discrete):
         return outputs.argmax(-1)
     return space.from_unit(outputs.reshape(-1, *space.shape))

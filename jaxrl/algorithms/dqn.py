@@ -5,6 +5,7 @@ With the options that the `rainbow` presets turn on, this is Rainbow (Hessel et 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import flax.linen as nn
@@ -15,7 +16,7 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpsilonConfig, ReplayConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.q_heads import HeadConfig, first_bound, q_head, widened
 from jaxrl.core.arguments import explains_misuse
@@ -25,11 +26,19 @@ from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
 from jaxrl.networks import noisy, optimizers
 from jaxrl.networks.layers import Dense
+from jaxrl.networks.normalization import (
+    Moments,
+    RewardScaleConfig,
+    reward_moments,
+    reward_scale,
+    with_scaled_rewards,
+)
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.torsos import features_of
+from jaxrl.networks.variables import apply, followed, gradients
 
 
-class Config(EpsilonConfig, HeadConfig, OptimizerConfig, ReplayConfig):
+class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, ReplayConfig):
     """DQN's settings. They combine freely."""
 
     target: Literal["max", "double", "clipped", "two_estimators"] = setting(
@@ -62,6 +71,7 @@ class State(TrainState):
     updates: jax.Array
     spec: Spec = struct.field(pytree_node=False)
     value_bound: jax.Array | None = None  # of c51's returns, unless the config sets their range
+    reward_moments: Moments | None = None
 
 
 class Metrics(NamedTuple):
@@ -71,6 +81,7 @@ class Metrics(NamedTuple):
     q_value: jax.Array
     td_error: jax.Array
     priority: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 class QNetwork(nn.Module):
@@ -97,21 +108,32 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """Fresh networks, with their targets equal to them."""
     spec = bind(spec, config, Config)
     inputs = example(spec, config)
+    network, keys = _network(spec, config), jax.random.split(key, config.networks)
     params = tuple(
-        _network(spec, config).init(k, inputs) for k in jax.random.split(key, config.networks)
+        noisy.init(network, k, inputs, config.noise_scale)
+        if config.noisy
+        else network.init(k, inputs)
+        for k in keys
     )
-    if config.noisy:
-        params = tuple(noisy.with_scales(one, config.noise_scale) for one in params)
     target_params = jax.tree.map(jnp.copy, params)  # aliases could not be donated
     opt_state = optimizers.learner(params, config).opt_state
-    return State(params, target_params, opt_state, jnp.int32(0), spec, first_bound(config))
+    return State(
+        params,
+        target_params,
+        opt_state,
+        jnp.int32(0),
+        spec,
+        first_bound(config),
+        reward_moments(config),
+    )
 
 
 @explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`, without any noise. Two networks give their mean."""
     head = q_head(config, state.value_bound)
-    return head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
+    q = head.mean(outputs(state.params, state.spec, obs, config)).mean(0)
+    return q * reward_scale(state.reward_moments)
 
 
 @explains_misuse
@@ -137,7 +159,7 @@ def act(
 def outputs(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config) -> jax.Array:
     """Each network's output: `[networks, batch, actions]`, after any axis of atoms."""
     network, inputs = _network(spec, config), encoded(spec, obs, config)
-    return jnp.stack([network.apply(one, inputs) for one in params], -3)
+    return jnp.stack([apply(network, one, inputs) for one in params], -3)
 
 
 def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
@@ -173,10 +195,17 @@ def loss(
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    td_targets: Callable[..., Any] = td_targets,
+    loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
     """One gradient step on a `[batch, ...]` of transitions, then a target sync if one is due."""
     check_batch(batch, state.spec, "batch")
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
     choice_key, target_key, loss_key = jax.random.split(key, 3)  # for noisy layers alone
     noised = state.replace(
         params=_noised(choice_key, state.params, config),
@@ -187,8 +216,9 @@ def update(
     def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
         return loss(_noised(loss_key, params, config), state, batch, targets, config)
 
-    grads, metrics = jax.grad(objective, has_aux=True)(state.params)
-    return apply_gradients(state, grads, config, batch), metrics
+    grads, params, metrics = gradients(jax.random.fold_in(key, 3), objective, state.params)
+    metrics = with_metrics(metrics, gradient_norm=optimizers.norm(grads, config))
+    return apply_gradients(state.replace(params=params), grads, config, batch), metrics
 
 
 def apply_gradients(
@@ -202,7 +232,7 @@ def apply_gradients(
     step, updates = config.step_at(state.updates), state.updates + 1
     params, opt_state = optimizers.step(Learner(state.params, state.opt_state), grads, config, step)
     tau = jnp.where(updates % config.target_period == 0, config.tau, 0.0)
-    target_params = optax.incremental_update(params, state.target_params, tau)
+    target_params = followed(params, state.target_params, tau)
     return state.replace(
         params=params, target_params=target_params, opt_state=opt_state, updates=updates
     )

@@ -4,16 +4,16 @@ Each update fits a model of the next observation, the reward and termination to 
 then learns from that batch, and from `planning_steps` batches that the model imagines.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxrl import rules
 from jaxrl.algorithms import dqn
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
@@ -21,10 +21,14 @@ from jaxrl.core.spaces import Box, PyTree, Spec, zeros
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
 from jaxrl.networks import normalization, optimizers
+from jaxrl.networks.adapters import as_module
 from jaxrl.networks.heads import Head
-from jaxrl.networks.normalization import Moments
+from jaxrl.networks.normalization import (
+    Moments,
+)
 from jaxrl.networks.optimizers import Learner
 from jaxrl.networks.torsos import MLP, flatten
+from jaxrl.networks.variables import apply
 from jaxrl.xla.control import scan
 
 
@@ -33,7 +37,7 @@ class Config(dqn.Config):
 
     planning_steps: int = setting(4, doc="Imagined batches for each real one.", low=1, static=True)
     horizon: int = setting(5, doc="Model steps in an imagined transition.", low=1, static=True)
-    model_network: nn.Module = setting(MLP((64, 64), "silu"), doc="The model's torso.", wiring=True)
+    model_network: Any = setting(MLP((64, 64), "silu"), doc="The model's torso.", wiring=True)
     model_rate_scale: float = setting(1.0, doc="Its learning rate, as a multiple of DQN's.", low=0)
 
     def validate(self) -> None:
@@ -72,6 +76,7 @@ class Metrics(NamedTuple):
     q_value: jax.Array
     td_error: jax.Array
     model_loss: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -131,9 +136,18 @@ def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> T
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    model_loss: Callable[..., Any] = model_loss,
+    **changes: Any,
 ) -> tuple[State, Metrics]:
-    """Learn from a real `[batch, ...]` of single steps, then plan from its observations."""
+    """Learn from a real `[batch, ...]` of single steps, then plan from its observations.
+
+    `changes` go to `dqn.update`.
+    """
     check_batch(batch, state.agent.spec, "batch")
     if batch.steps is not None:
         raise InputError("dyna's model learns from single steps: leave out batch.steps.")
@@ -141,24 +155,33 @@ def update(
         obs_moments=normalization.update(state.obs_moments, batch.obs),
         effect_moments=normalization.update(state.effect_moments, _effect(batch)),
     )
-    fit, grads = jax.value_and_grad(model_loss)(state.model.params, state, batch, config)
-    step = config.step_at(state.updates)
-    model = optimizers.step(state.model, grads, config, step, config.model_rate_scale)
+    model, fit, _ = optimizers.descend(
+        jax.random.fold_in(key, 2),
+        state.model,
+        lambda params: (model_loss(params, state, batch, config),) * 2,
+        config,
+        config.step_at(state.updates),
+        config.model_rate_scale,
+    )
     real_key, plan_key = jax.random.split(key)
-    agent, real = dqn.update(real_key, state.agent, batch, config)
+    agent, real = dqn.update(real_key, state.agent, batch, config, **changes)
 
     def plan(state: State, key: jax.Array) -> tuple[State, None]:
         imagine_key, update_key = jax.random.split(key)
         imagined = imagine(imagine_key, state, batch.obs, config)
-        return state.replace(agent=dqn.update(update_key, state.agent, imagined, config)[0]), None
+        return state.replace(
+            agent=dqn.update(update_key, state.agent, imagined, config, **changes)[0]
+        ), None
 
     keys = jax.random.split(plan_key, config.planning_steps)
     state, _ = scan(plan, state.replace(agent=agent, model=model), keys)
-    return state, Metrics(real.loss, real.q_value, real.td_error, fit)
+    if not isinstance(real, dqn.Metrics):
+        return state, with_metrics(real, model_loss=fit)
+    return state, Metrics(real.loss, real.q_value, real.td_error, fit, real.gradient_norm)
 
 
 def _model(spec: Spec, config: Config) -> Head:
-    return Head(config.model_network, spec.obs.shape[0] + 2)
+    return Head(as_module(config.model_network), spec.obs.shape[0] + 2)
 
 
 def _effect(batch: Transition) -> jax.Array:
@@ -173,7 +196,7 @@ def _predict(
         normalization.standardize(state.obs_moments, obs),
         jax.nn.one_hot(action, spec.num_actions),
     ]
-    outputs = _model(spec, config).apply(params, flatten(inputs))
+    outputs = apply(_model(spec, config), params, flatten(inputs))
     return outputs[:, :-1], outputs[:, -1]
 
 

@@ -13,7 +13,7 @@ from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.parts import tabular_model
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
 from jaxrl.algorithms.parts.contract import Algorithm, own_updates
-from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core, schedules
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.algorithms.parts.tabular_model import Imagined, Model
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
@@ -131,5 +131,6 @@ ALGORITHM = Algorithm(
     update,
     value,
     count_updates=own_updates,
+    schedules=schedules,
     runs_per_core=runs_per_core,
 )

@@ -4,6 +4,7 @@ Q(λ) on rollouts of many environments. Layer normalization keeps it stable with
 target network.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpsilonConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.minibatches import MinibatchConfig, run_epochs
 from jaxrl.core.arguments import explains_misuse
@@ -21,12 +22,20 @@ from jaxrl.core.spaces import PyTree, Spec
 from jaxrl.core.transition import Transition, check_batch, merge_axes
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import Head
+from jaxrl.networks.normalization import (
+    Moments,
+    RewardScaleConfig,
+    reward_moments,
+    reward_scale,
+    with_scaled_rewards,
+)
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.torsos import default_network
+from jaxrl.networks.variables import apply
 from jaxrl.xla.control import each
 
 
-class Config(EpsilonConfig, OptimizerConfig, MinibatchConfig):
+class Config(EpsilonConfig, RewardScaleConfig, OptimizerConfig, MinibatchConfig):
     """PQN's settings. The default network has layer normalization, and your own should too."""
 
     num_envs: int = setting(32, doc="Parallel environments.", low=1, static=True)
@@ -42,6 +51,7 @@ class State(TrainState):
     updates: jax.Array
     steps: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    reward_moments: Moments | None = None
 
 
 class Metrics(NamedTuple):
@@ -49,19 +59,22 @@ class Metrics(NamedTuple):
 
     loss: jax.Array
     q_value: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh network."""
     spec = bind(spec, config, Config)
     params = _network(spec, config).init(key, example(spec, config))
-    return State(optimizers.learner(params, config), jnp.int32(0), jnp.int32(0), spec)
+    return State(
+        optimizers.learner(params, config), jnp.int32(0), jnp.int32(0), spec, reward_moments(config)
+    )
 
 
 @explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
     """Action values, `[batch, actions]`."""
-    return _q(state.q.params, state.spec, obs, config)
+    return _q(state.q.params, state.spec, obs, config) * reward_scale(state.reward_moments)
 
 
 @explains_misuse
@@ -91,19 +104,36 @@ def loss(
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
     """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
     shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
-    next_value = each(lambda obs: value(state, obs, config), batch.next_obs, config.minibatches)
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
+    next_value = each(
+        lambda obs: _q(state.q.params, state.spec, obs, config).max(-1),
+        batch.next_obs,
+        config.minibatches,
+    )
     targets = rules.lambda_returns(
         batch.reward, batch.discount(config.gamma), next_value, batch.done, config.td_lambda
     )
 
     def learn(state: State, samples: tuple[Transition, jax.Array]) -> tuple[State, Metrics]:
-        grads, metrics = jax.grad(loss, has_aux=True)(state.q.params, state.spec, *samples, config)
-        q = optimizers.step(state.q, grads, config, state.steps)
-        return state.replace(q=q, updates=state.updates + 1), metrics
+        q, metrics, norm = optimizers.descend(
+            jax.random.fold_in(key, state.updates + 2),  # for dropout
+            state.q,
+            lambda params: loss(params, state.spec, *samples, config),
+            config,
+            state.steps,
+        )
+        return state.replace(q=q, updates=state.updates + 1), with_metrics(
+            metrics, gradient_norm=norm
+        )
 
     state, metrics = run_epochs(key, learn, state, (flat, targets.ravel()), config)
     return state.replace(steps=state.steps + shape[0] * shape[1]), metrics
@@ -115,7 +145,7 @@ def _network(spec: Spec, config: Config) -> Head:
 
 
 def _q(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    return _network(spec, config).apply(params, encoded(spec, obs, config))
+    return apply(_network(spec, config), params, encoded(spec, obs, config))
 
 
 ALGORITHM = Algorithm("pqn", Config, init, act, update, value)

@@ -14,7 +14,7 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpisodeConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
-from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, runs_per_core
+from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, runs_per_core, schedules
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
@@ -137,7 +137,13 @@ def update(
             bootstrap = jnp.where(last.terminated, 0, value(state, last.next_obs, config))
             target += discount * (bootstrap - to_go[time + steps, episode])
         estimate, error = Estimator(state.spec, 1, config).move_toward(
-            state.estimate, at(time).obs, jnp.zeros(1, int), target, real, state.updates
+            state.estimate,
+            at(time).obs,
+            jnp.zeros(1, int),
+            target,
+            real,
+            state.updates,
+            jax.random.fold_in(key, state.updates),
         )
         state = state.replace(estimate=estimate, updates=state.updates + real)
         total += jnp.where(real, error[0] ** 2 / 2, 0)
@@ -159,5 +165,6 @@ ALGORITHM = Algorithm(
     update,
     value,
     count_updates=own_updates,
+    schedules=schedules,
     runs_per_core=runs_per_core,
 )

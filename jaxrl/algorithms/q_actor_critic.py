@@ -3,14 +3,15 @@
 The actor follows `Q(s, a) ∇ log π(a | s)`, and `Q` learns by semi-gradient SARSA.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import RolloutConfig
-from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.contract import Algorithm, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network
 from jaxrl.algorithms.reinforce import State, act, distribution
@@ -20,12 +21,14 @@ from jaxrl.core.spaces import Box, PyTree, Spec, zeros
 from jaxrl.core.transition import Transition, check_batch, merge_axes, next_actions
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
+from jaxrl.networks.normalization import RewardScaleConfig, reward_moments, with_scaled_rewards
 from jaxrl.networks.optimizers import OptimizerConfig
+from jaxrl.networks.variables import apply, gradients
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "update"]
 
 
-class Config(OptimizerConfig, PolicyConfig, RolloutConfig):
+class Config(RewardScaleConfig, OptimizerConfig, PolicyConfig, RolloutConfig):
     """The Q actor-critic's settings."""
 
     td_lambda: float = setting(0.0, doc="SARSA(λ) within a rollout; 0 is one-step.", low=0, high=1)
@@ -42,6 +45,7 @@ class Metrics(NamedTuple):
     policy_loss: jax.Array
     value_loss: jax.Array
     entropy: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -50,20 +54,20 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     policy_key, critic_key = jax.random.split(key)
     inputs = example(spec, config)
     policy = policy_network(spec, config).init(policy_key, inputs)
-    critic = ActionValue(torso(spec, config), spec.action).init(
+    critic = ActionValue(torso(spec, config, config.critic_network), spec.action).init(
         critic_key, inputs, zeros(spec.action, 1)
     )
     policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
-    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec)
+    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec, reward_moments(config))
 
 
 def action_values(
     params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: Config
 ) -> jax.Array:
     """`Q(s, a)` for a batch. An action beyond its bounds has the value of the bound."""
-    critic = ActionValue(torso(spec, config), spec.action)
+    critic = ActionValue(torso(spec, config, config.critic_network), spec.action)
     action = spec.action.applied(action) if isinstance(spec.action, Box) else action
-    return critic.apply(params, encoded(spec, obs, config), action)
+    return apply(critic, params, encoded(spec, obs, config), action)
 
 
 def loss(
@@ -81,10 +85,16 @@ def loss(
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
     """One step for both networks on a `[time, env, ...]` rollout with `next_action`."""
     shape, spec = check_batch(batch, state.spec, "time", "env"), state.spec
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
     assert state.critic is not None
     flat = merge_axes(batch)
     # After a time limit no action is taken, so a sample from the policy stands in.
@@ -101,10 +111,18 @@ def update(
     )
 
     params = state.policy.params, state.critic.params
-    grads, metrics = jax.grad(loss, has_aux=True)(params, spec, flat, q, target.ravel(), config)
-    policy = optimizers.step(state.policy, grads[0], config, state.steps)
-    critic = optimizers.step(state.critic, grads[1], config, state.steps, config.critic_rate_scale)
-    return State(policy, critic, state.updates + 1, state.steps + q.size, spec), metrics
+    grads, params, metrics = gradients(
+        jax.random.fold_in(key, 2), lambda x: loss(x, spec, flat, q, target.ravel(), config), params
+    )
+    policy, critic = (
+        state.policy._replace(params=params[0]),
+        state.critic._replace(params=params[1]),
+    )
+    policy = optimizers.step(policy, grads[0], config, state.steps)
+    critic = optimizers.step(critic, grads[1], config, state.steps, config.critic_rate_scale)
+    counters = {"updates": state.updates + 1, "steps": state.steps + q.size}
+    metrics = with_metrics(metrics, gradient_norm=optimizers.norm(grads, config))
+    return state.replace(policy=policy, critic=critic, **counters), metrics
 
 
 ALGORITHM = Algorithm("q_actor_critic", Config, init, act, update)

@@ -13,7 +13,13 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
-from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.estimators import (
+    Estimator,
+    EstimatorConfig,
+    Metrics,
+    runs_per_core,
+    schedules,
+)
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
@@ -74,7 +80,7 @@ def act(
 
 
 def learn(
-    state: State, batch: Transition, config: EstimatorConfig, coin: Any = None
+    state: State, batch: Transition, config: EstimatorConfig, coin: Any = None, key: Any = None
 ) -> tuple[State, jax.Array]:
     """One step on a `[batch]`, and its TD errors. `coin` says which of two estimates learns."""
     next_q = _each_q(state, batch.next_obs, config)
@@ -84,7 +90,7 @@ def learn(
     for index, (estimate, target) in enumerate(zip(state.estimates, targets, strict=True)):
         turn = 1.0 if coin is None else jnp.float32(coin == index)
         estimate, own_error = estimator(state.spec, config).move_toward(
-            estimate, batch.obs, batch.action, target, turn * batch.weights, state.steps
+            estimate, batch.obs, batch.action, target, turn * batch.weights, state.steps, key
         )
         estimates.append(estimate)
         error += turn * own_error
@@ -99,7 +105,12 @@ def update(
     shape = check_batch(batch, state.spec, "time", "env")
     coins = jax.random.bernoulli(key, 0.5, shape) if config.double else None
     state, metrics = estimator(state.spec, config).sweep(
-        lambda state, sample: learn(state, sample[0], config, sample[1]), state, batch, coins
+        lambda state, sample: learn(
+            state, sample[0], config, sample[1], jax.random.fold_in(key, 1)
+        ),
+        state,
+        batch,
+        coins,
     )
     return state.replace(steps=state.steps + batch.reward.size), metrics
 
@@ -117,5 +128,6 @@ ALGORITHM = Algorithm(
     update,
     value,
     count_updates=own_updates,
+    schedules=schedules,
     runs_per_core=runs_per_core,
 )

@@ -4,6 +4,7 @@ Each episode estimates the gradient as `Σ_t c_t (G_t - b_t) ∇ log π(a_t | s_
 `G_t` is the return from step t and `c_t = gamma**t`. Otherwise it is the whole return, and c is 1.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -19,15 +20,22 @@ from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree, Spec
-from jaxrl.core.transition import Transition, check_episodes, merge_axes
+from jaxrl.core.transition import Transition, check_episodes, merge_axes, without_blank_obs
 from jaxrl.errors import InputError
 from jaxrl.networks import optimizers
+from jaxrl.networks.normalization import (
+    Moments,
+    RewardScaleConfig,
+    reward_moments,
+    with_scaled_rewards,
+)
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.variables import apply, gradients, observed, others_of
 from jaxrl.rules import returns
 from jaxrl.rules.distributions import Distribution, choose
 
 
-class Config(OptimizerConfig, PolicyConfig, EpisodeConfig):
+class Config(RewardScaleConfig, OptimizerConfig, PolicyConfig, EpisodeConfig):
     """REINFORCE's settings."""
 
     batch_episodes: int = setting(16, doc="Episodes in each update.", low=1, static=True)
@@ -54,6 +62,7 @@ class State(TrainState):
     updates: jax.Array
     steps: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    reward_moments: Moments | None = None
 
 
 class Metrics(NamedTuple):
@@ -72,12 +81,12 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     if config.baseline == "value":
         critic = optimizers.learner(value_network(spec, config).init(critic_key, inputs), config)
     policy = optimizers.learner(policy_network(spec, config).init(policy_key, inputs), config)
-    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec)
+    return State(policy, critic, jnp.int32(0), jnp.int32(0), spec, reward_moments(config))
 
 
 def distribution(params: PyTree, spec: Spec, obs: PyTree, config: PolicyConfig) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    return policy_network(spec, config).apply(params, encoded(spec, obs, config))
+    return apply(policy_network(spec, config), params, encoded(spec, obs, config))[0]
 
 
 @explains_misuse
@@ -93,9 +102,9 @@ def act(
     return choose(key, distribution(state.policy.params, state.spec, obs, config), greedy), None
 
 
-def episode_gradients(state: State, batch: Transition, config: Config) -> PyTree:
+def episode_gradients(state: State, batch: Transition, config: Config, key: Any = None) -> PyTree:
     """Each episode's estimate of the gradient of the expected return, `[episodes, ...]`."""
-    batch = check_episodes(batch, state.spec)
+    batch = _checked(batch, state)
     time, episodes = batch.mask.shape
     _check_enough(episodes, config)
     gains, weights = rules.discounted_returns(batch.reward, config.gamma), jnp.float32(batch.mask)
@@ -107,13 +116,15 @@ def episode_gradients(state: State, batch: Transition, config: Config) -> PyTree
     def scores(weights: jax.Array) -> PyTree:
         """`Σ_t weight_t ∇ log π(a_t | s_t)` for each episode."""
 
-        def weighted(
-            params: PyTree, obs: PyTree, action: jax.Array, weight: jax.Array
-        ) -> jax.Array:
-            return (weight * distribution(params, state.spec, obs, config).log_prob(action)).sum()
+        def of_episode(key: jax.Array, obs: PyTree, action: jax.Array, weight: jax.Array) -> PyTree:
+            def weighted(params: PyTree) -> tuple[jax.Array, None]:
+                log_prob = distribution(params, state.spec, obs, config).log_prob(action)
+                return (weight * log_prob).sum(), None
 
-        each = jax.vmap(jax.grad(weighted), (None, 1, 1, 1))
-        return each(state.policy.params, batch.obs, batch.action, weights)
+            return gradients(key, weighted, state.policy.params)[0]
+
+        keys = jax.random.split(jax.random.key(0) if key is None else key, episodes)  # for dropout
+        return jax.vmap(of_episode, (0, 1, 1, 1))(keys, batch.obs, batch.action, weights)
 
     match config.baseline:
         case "none":
@@ -143,26 +154,56 @@ def value_loss(
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    extra_loss: Callable[..., Any] | None = None,
 ) -> tuple[State, Metrics]:
-    """One step up the mean gradient of `[time, episode, ...]` with a `mask`."""
-    batch = check_episodes(batch, state.spec)
-    estimates = episode_gradients(state, batch, config)
+    """One step up the mean gradient of `[time, episode, ...]` with a `mask`.
+
+    Any `extra_loss(params, spec, batch, config)` is descended at the same time.
+    """
+    batch = _checked(batch, state)
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
+    policy_key, critic_key = jax.random.split(key)
+    estimates = episode_gradients(state, batch, config, policy_key)
     downhill = jax.tree.map(lambda x: -x.mean(0), estimates)
     variance = optax.tree.sum(jax.tree.map(lambda x: x.var(0, ddof=1), estimates))
-    policy = optimizers.step(state.policy, downhill, config, state.steps)
+    if extra_loss is not None:
+        extra = gradients(
+            key, lambda x: (extra_loss(x, state.spec, batch, config), None), state.policy.params
+        )
+        downhill = optax.tree.add(downhill, extra[0])
+    inputs = encoded(state.spec, merge_axes(batch.obs), config)
+    params = observed(key, policy_network(state.spec, config), state.policy.params, inputs)
+    policy = optimizers.step(state.policy._replace(params=params), downhill, config, state.steps)
     critic, fit = state.critic, None
     if critic is not None:
         gains = rules.discounted_returns(batch.reward, config.gamma)
-        fit, grads = jax.value_and_grad(value_loss)(critic.params, state.spec, batch, gains, config)
-        critic = optimizers.step(critic, grads, config, state.steps, config.critic_rate_scale)
-    state = State(policy, critic, state.updates + 1, state.steps + batch.mask.sum(), state.spec)
-    return state, Metrics(optax.tree.norm(downhill), variance, fit)
+        critic, fit, _ = optimizers.descend(
+            critic_key,
+            critic,
+            lambda x: (value_loss(x, state.spec, batch, gains, config),) * 2,
+            config,
+            state.steps,
+            config.critic_rate_scale,
+        )
+    counters = {"updates": state.updates + 1, "steps": state.steps + batch.mask.sum()}
+    metrics = Metrics(optax.tree.norm(downhill), variance, fit)
+    return state.replace(policy=policy, critic=critic, **counters), metrics
+
+
+def _checked(batch: Transition, state: State) -> Transition:
+    batch = check_episodes(batch, state.spec)
+    learners = [x for x in (state.policy, state.critic) if x is not None]
+    return without_blank_obs(batch) if any(others_of(x.params) for x in learners) else batch
 
 
 def _values(params: PyTree, spec: Spec, batch: Transition, config: Config) -> jax.Array:
     inputs = encoded(spec, merge_axes(batch.obs), config)
-    return value_network(spec, config).apply(params, inputs).reshape(batch.mask.shape)
+    return apply(value_network(spec, config), params, inputs).reshape(batch.mask.shape)
 
 
 def _ratio_of_others(top: jax.Array, bottom: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ squashed into the bounds, climbs `min Q(s, a) - α log π(a | s)`, and α steers
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,17 +14,33 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts import twin_critics
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
-from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
+from jaxrl.algorithms.parts.twin_critics import Critics, Fit, TwinConfig
+from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree, Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import Head
+from jaxrl.networks.normalization import Moments, reward_moments, with_scaled_rewards
 from jaxrl.networks.optimizers import Learner
+from jaxrl.networks.variables import apply
 from jaxrl.rules.distributions import Gaussian, choose
+
+__all__ = [
+    "Config",
+    "Metrics",
+    "State",
+    "act",
+    "critic_loss",
+    "init",
+    "policy_loss",
+    "sample",
+    "td_target",
+    "update",
+]
 
 LOG_STD_RANGE = (-20, 2)
 
@@ -47,10 +64,11 @@ class State(TrainState):
     log_temperature: Learner
     updates: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    reward_moments: Moments | None = None
 
 
 class Metrics(NamedTuple):
-    """`loss` is the critics' mean squared error."""
+    """`loss` is the critics' mean squared error, and `gradient_norm` is theirs too."""
 
     loss: jax.Array
     q_value: jax.Array
@@ -58,6 +76,7 @@ class Metrics(NamedTuple):
     policy_loss: jax.Array
     entropy: jax.Array
     temperature: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -67,7 +86,14 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     policy = _network(spec, config).init(policy_key, example(spec, config))
     log_temperature = optimizers.learner(jnp.log(jnp.float32(config.initial_temperature)), config)
     critics = twin_critics.init(critics_key, spec, config)
-    return State(optimizers.learner(policy, config), critics, log_temperature, jnp.int32(0), spec)
+    return State(
+        optimizers.learner(policy, config),
+        critics,
+        log_temperature,
+        jnp.int32(0),
+        spec,
+        reward_moments(config),
+    )
 
 
 def sample(
@@ -75,7 +101,7 @@ def sample(
 ) -> tuple[jax.Array, jax.Array]:
     """Actions within the bounds, differentiable in `params`, and their log-probabilities."""
     mean, log_std = jnp.split(
-        _network(spec, config).apply(params, encoded(spec, obs, config)), 2, -1
+        apply(_network(spec, config), params, encoded(spec, obs, config)), 2, -1
     )
     gaussian = Gaussian(mean, jnp.clip(log_std, *LOG_STD_RANGE))
     u = choose(key, gaussian, greedy)
@@ -112,21 +138,41 @@ def policy_loss(
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    td_target: Callable[..., Any] = td_target,
+    critic_loss: Callable[..., Any] = critic_loss,
+    policy_loss: Callable[..., Any] = policy_loss,
 ) -> tuple[State, Metrics]:
     """One step for the critics, the actor and the temperature, on a `[batch, ...]`."""
     check_batch(batch, state.spec, "batch")
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
     (target_key, policy_key), step = jax.random.split(key), config.step_at(state.updates)
+    critic_key, actor_key = jax.random.split(jax.random.fold_in(key, 2))  # for dropout
     target = td_target(target_key, state, batch, config)
-    critics, fit = twin_critics.learn(state.critics, state.spec, batch, target, config, step)
+    critics, fit = twin_critics.learn(
+        critic_key, state.critics, state.spec, batch, target, config, step, critic_loss
+    )
     state = state.replace(critics=twin_critics.sync(critics, config))
 
-    descent = jax.value_and_grad(policy_loss, has_aux=True)
-    (actor_loss, entropy), grads = descent(state.policy.params, policy_key, state, batch, config)
+    def objective(params: PyTree) -> Any:
+        cost, entropy = policy_loss(params, policy_key, state, batch, config)
+        return cost, (cost, entropy)
+
+    policy, (cost, entropy), _ = optimizers.descend(
+        actor_key, state.policy, objective, config, step
+    )
     # The gradient of `log α * (entropy - target)`: α falls while there is entropy to spare.
     spare = entropy - config.target_entropy * math.prod(state.spec.action.shape)
-    metrics = Metrics(*fit, actor_loss, entropy, jnp.exp(state.log_temperature.params))
-    policy = optimizers.step(state.policy, grads, config, step)
+    own = {
+        "policy_loss": cost,
+        "entropy": entropy,
+        "temperature": jnp.exp(state.log_temperature.params),
+    }
+    metrics = Metrics(**fit._asdict(), **own) if isinstance(fit, Fit) else with_metrics(fit, **own)
     log_temperature = optimizers.step(state.log_temperature, spare, config, step)
     state = state.replace(policy=policy, log_temperature=log_temperature, updates=state.updates + 1)
     return state, metrics

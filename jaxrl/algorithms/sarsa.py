@@ -13,7 +13,7 @@ from jaxrl import rules
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
 from jaxrl.algorithms.parts.contract import Algorithm, own_updates
-from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core
+from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core, schedules
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.core.arguments import explains_misuse
@@ -55,7 +55,9 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     return State((estimate,), jnp.int32(0), jnp.int32(0), spec, waiting)
 
 
-def learn(state: State, batch: Transition, config: Config) -> tuple[State, jax.Array]:
+def learn(
+    state: State, batch: Transition, config: Config, key: Any = None
+) -> tuple[State, jax.Array]:
     """One step on a `[batch]` of n-step transitions, and their TD errors."""
     next_q = q_values(state, batch.next_obs, config)
     next_value = rules.epsilon_greedy_value(next_q, config.epsilon(state.steps))
@@ -63,7 +65,7 @@ def learn(state: State, batch: Transition, config: Config) -> tuple[State, jax.A
         next_value = jnp.where(batch.done, next_value, rules.value_of(next_q, batch.next_action))
     target = rules.td_target(batch.reward, batch.discount(config.gamma), next_value)
     estimate, error = estimator(state.spec, config).move_toward(
-        state.estimates[0], batch.obs, batch.action, target, batch.weight, state.steps
+        state.estimates[0], batch.obs, batch.action, target, batch.weight, state.steps, key
     )
     error = jnp.where(batch.weights > 0, error, 0)
     return state.replace(estimates=(estimate,), updates=state.updates + 1), error
@@ -80,7 +82,7 @@ def update(
         batch, waiting = _complete(state.waiting, batch, config)
         state = state.replace(waiting=waiting)
     state, metrics = estimator(state.spec, config).sweep(
-        lambda state, sample: learn(state, sample[0], config), state, batch
+        lambda state, sample: learn(state, sample[0], config, key), state, batch
     )
     return state.replace(steps=state.steps + batch.reward.size), metrics
 
@@ -122,5 +124,6 @@ ALGORITHM = Algorithm(
     update,
     value,
     count_updates=own_updates,
+    schedules=schedules,
     runs_per_core=runs_per_core,
 )

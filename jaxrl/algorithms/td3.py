@@ -5,11 +5,11 @@ clipped noise. Every `policy_delay` updates the actor climbs the first critic, a
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from flax import struct
 
 from jaxrl import rules
@@ -18,14 +18,36 @@ from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
 from jaxrl.algorithms.parts.twin_critics import Fit as Metrics
+from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree, Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import NEAR_ZERO, Head
+from jaxrl.networks.normalization import (
+    Moments,
+    reward_moments,
+    reward_scale,
+    with_scaled_rewards,
+)
 from jaxrl.networks.optimizers import Learner
+from jaxrl.networks.variables import apply, followed
 from jaxrl.xla.control import when
+
+__all__ = [
+    "Config",
+    "Metrics",
+    "State",
+    "act",
+    "actions",
+    "critic_loss",
+    "init",
+    "policy_loss",
+    "td_target",
+    "update",
+    "value",
+]
 
 
 class Config(TwinConfig):
@@ -47,6 +69,7 @@ class State(TrainState):
     critics: Critics
     updates: jax.Array
     spec: Spec = struct.field(pytree_node=False)
+    reward_moments: Moments | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -56,14 +79,16 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     params = _network(spec, config).init(policy_key, example(spec, config))
     policy = optimizers.learner(params, config)
     critics = twin_critics.init(critics_key, spec, config)
-    return State(policy, jax.tree.map(jnp.copy, params), critics, jnp.int32(0), spec)
+    return State(
+        policy, jax.tree.map(jnp.copy, params), critics, jnp.int32(0), spec, reward_moments(config)
+    )
 
 
 def actions(
     params: PyTree, spec: Spec, obs: PyTree, config: Config, noise: Any = None
 ) -> jax.Array:
     """The actor's actions, plus any `noise`, within the bounds."""
-    unit = jnp.tanh(_network(spec, config).apply(params, encoded(spec, obs, config)))
+    unit = jnp.tanh(apply(_network(spec, config), params, encoded(spec, obs, config)))
     unit = unit.reshape(-1, *spec.action.shape)
     return spec.bounded_actions.from_unit(unit if noise is None else jnp.clip(unit + noise, -1, 1))
 
@@ -82,7 +107,7 @@ def act(
 @explains_misuse
 def value(state: State, obs: PyTree, config: Config) -> jax.Array:
     """The first critic's estimate for the actor's action."""
-    return _first_q(state.policy.params, state, obs, config)
+    return _first_q(state.policy.params, state, obs, config) * reward_scale(state.reward_moments)
 
 
 def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -> jax.Array:
@@ -101,18 +126,34 @@ def policy_loss(params: PyTree, state: State, batch: Transition, config: Config)
 
 @explains_misuse
 def update(
-    key: jax.Array, state: State, batch: Transition, config: Config
+    key: jax.Array,
+    state: State,
+    batch: Transition,
+    config: Config,
+    *,
+    td_target: Callable[..., Any] = td_target,
+    critic_loss: Callable[..., Any] = critic_loss,
+    policy_loss: Callable[..., Any] = policy_loss,
 ) -> tuple[State, Metrics]:
     """One step for the critics on a `[batch, ...]`, and one for the actor if it is due."""
     check_batch(batch, state.spec, "batch")
+    state, batch = with_scaled_rewards(state, batch, config.gamma)
+    critic_key, actor_key = jax.random.split(jax.random.fold_in(key, 2))  # for dropout
     step, target = config.step_at(state.updates), td_target(key, state, batch, config)
-    critics, metrics = twin_critics.learn(state.critics, state.spec, batch, target, config, step)
+    critics, metrics = twin_critics.learn(
+        critic_key, state.critics, state.spec, batch, target, config, step, critic_loss
+    )
     state = state.replace(critics=critics, updates=state.updates + 1)
 
     def improve_actor() -> State:
-        grads = jax.grad(policy_loss)(state.policy.params, state, batch, config)
-        policy = optimizers.step(state.policy, grads, config, step)
-        target_policy = optax.incremental_update(policy.params, state.target_policy, config.tau)
+        policy, *_ = optimizers.descend(
+            actor_key,
+            state.policy,
+            lambda x: (policy_loss(x, state, batch, config), None),
+            config,
+            step,
+        )
+        target_policy = followed(policy.params, state.target_policy, config.tau)
         return state.replace(
             policy=policy, target_policy=target_policy, critics=twin_critics.sync(critics, config)
         )

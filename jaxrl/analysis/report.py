@@ -128,6 +128,7 @@ def summary(result: Record, source: str, backend: str) -> str:
     if experiment["eval_episodes"]:
         actions = "greedy" if experiment["greedy"] else "sampled"
         how = f"return on {experiment['eval_episodes']} episodes, {actions} actions"
+        how += ", of each run's best agent, on new episodes" if "kept_step" in runs else ""
     table = result.table()
     if len(table) == 1:
         estimate = stats.Estimate(*table[["iqm", "low", "high"]].iloc[0])

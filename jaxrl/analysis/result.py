@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.analysis.record import Record
 from jaxrl.analysis.report import summary
@@ -17,7 +18,7 @@ from jaxrl.loops.evaluation import evaluate
 from jaxrl.runtime import programs
 from jaxrl.runtime.plan import Plan
 from jaxrl.storage import checkpoints
-from jaxrl.storage.snapshot import with_keys
+from jaxrl.storage.snapshot import BEST, with_keys
 from jaxrl.storage.tables import Tables
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Result(Record):
         runs: A row for each run: `run`, `seed`, each swept name, `steps`, `updates`,
             `final_return`, `diverged`, and the rest of its last evaluation.
         curves: A row for each logged point: `run`, `step`, `episodes`, `updates`, `train_return`,
-            `episode_length`, `eval_return`, and the algorithm's metrics.
+            `episode_length`, `eval_return`, any `log_info`, and the algorithm's metrics.
         episodes: With `log_episodes`, a row for each of a run's first episodes as they ended:
             `run`, `episode` (from 1), `return` and `length`.
         experiment: The resolved settings, as in the folder's `config.toml`.
@@ -62,25 +63,34 @@ class Result(Record):
 
     def setup(self, run: int = 0) -> Setup:
         """A run's algorithm, config and environment."""
-        checked_number("run", run, int, low=0)
-        if run not in self.runs["run"].to_numpy():
-            raise InputError(f"There is no run {run}. See the run column of result.runs.")
+        self._check_run(run)
         return self._plan().setups[int(run) // self._seeds_each]
 
-    def state(self, run: int = 0) -> Any:
-        """A run's train state, as its algorithm's `update` takes it."""
+    def state(self, run: int = 0, step: int | None = None) -> Any:
+        """A run's train state, as its algorithm's `update` takes it.
+
+        It is the last, or the best under `keep_agents="best"`. Under `"all"`, `step` picks one.
+        """
         setup = self.setup(run)
         like = programs.layout(setup, self._plan().shape(setup))[0].state
+        stacked = checkpoints.fitted(f"Run {run}", self.arrays(run, step), like)
+        return jax.tree.map(lambda x, one: with_keys(x, jnp.asarray(one[0])), like, stacked)
+
+    def arrays(self, run: int = 0, step: int | None = None) -> dict[str, np.ndarray]:
+        """The same state as named arrays with a leading axis of 1, which need none of your code."""
+        self._check_run(run)
         wave, runs = next(x for x in enumerate(self._manifest["waves"]) if run in x[1])
         if isinstance(path := self._agents[wave], Path):
             if not path.exists():
                 raise InputError(f"The checkpoint with run {run}'s agent is gone: {path}")
             checkpoints.verified_index(path, "agents")
-            self._agents[wave] = checkpoints.read_agents(path, like)
-        row = runs.index(run)
-        return jax.tree.map(
-            lambda x, all_: with_keys(x, jnp.asarray(all_[row])), like, self._agents[wave]
-        )
+            self._agents[wave] = checkpoints.read_agents(path)
+        label = str(step) if step is not None else BEST if "kept_step" in self.runs else ""
+        if not (found := checkpoints.selected(self._agents[wave], label)):
+            raise InputError(
+                f"No agent of step {step} was kept. keep_agents='all' keeps evaluated ones."
+            )
+        return {name: x[runs.index(run)][None] for name, x in found.items()}
 
     def policy(self, run: int = 0, greedy: bool | None = None) -> Callable[[jax.Array, Any], Any]:
         """A run's policy, a pure function `(key, one observation) -> action`, as it was scored."""
@@ -98,7 +108,7 @@ class Result(Record):
     def evaluate(
         self, run: int = 0, episodes: int = 100, seed: int = 0, greedy: bool | None = None
     ) -> dict[str, float]:
-        """Score a run's final policy again, on new episodes."""
+        """Score a run's policy again, on new episodes."""
         scores = _evaluate(
             programs.seed_key(checked_number("seed", seed, int, low=0)),
             self.setup(run),
@@ -113,7 +123,7 @@ class Result(Record):
     def save_gif(
         self, path: str | Path, run: int = 0, seed: int = 0, greedy: bool | None = None
     ) -> None:
-        """Save one episode of a run's final policy as an animation."""
+        """Save one episode of a run's policy as an animation."""
         from jaxrl.envs.video import save_gif
 
         save_gif(path, self.setup(run).task, self.policy(run, greedy), programs.seed_key(seed))
@@ -128,10 +138,14 @@ class Result(Record):
 
         return plot({"": self}, path, **options)
 
+    def _check_run(self, run: int) -> None:
+        if checked_number("run", run, int, low=0) not in self.runs["run"].to_numpy():
+            raise InputError(f"There is no run {run}. See the run column of result.runs.")
+
     def _greedy(self, given: Any) -> Any:
         if isinstance(given, str):
             return checked_flag("greedy", given)
         return self.experiment["greedy"] if given is None else given
 
     def _steps_of(self, run: int) -> int:
-        return int(self.runs["steps"][self.runs["run"] == run].iloc[0])
+        return int(self.runs.get("kept_step", self.runs["steps"])[self.runs["run"] == run].iloc[0])

@@ -30,9 +30,9 @@ CACHE_BYTES = 2**30
 def train(arguments: list[str]) -> None:
     document, flags = train_flags.parse(arguments)
     _prepare(flags)
-    _report(
-        api.start(config_file.to_plan(document), flags.out, not flags.quiet, _logger(flags)), flags
-    )
+    plan, source = config_file.to_plan(document), document.get("start_from")
+    source = notation.read({"start_from": source})["start_from"]
+    _report(api.start(plan, flags.out, not flags.quiet, _logger(flags), source), flags)
 
 
 def resume(flags: argparse.Namespace) -> None:
@@ -53,7 +53,7 @@ def evaluate(flags: argparse.Namespace) -> None:
     if flags.gif:
         result.save_gif(flags.gif, flags.run, flags.seed, greedy)
     row = result.runs.set_index("run").loc[flags.run]
-    steps, diverged = int(row["steps"]), bool(row["diverged"])
+    steps, diverged = int(row.get("kept_step", row["steps"])), bool(row["diverged"])
     if flags.json:
         about = {"run": flags.run, "steps": steps, "diverged": diverged, "episodes": episodes}
         print(json.dumps(_finite({**about, "greedy": greedy, **scores})))

@@ -41,7 +41,9 @@ def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
 
     given = {key: value for key, value in vars(flags).items() if value is not None}
-    document |= {key: given[key] for key in ("env", "published_protocol") if key in given}
+    document |= {
+        key: given[key] for key in ("env", "published_protocol", "start_from") if key in given
+    }
     if flags.seeds is not None:
         document["seeds"] = checked_number("--seeds", notation.parse(flags.seeds), int, low=1)
     document |= _values(given, Options)
@@ -62,6 +64,7 @@ def _add_experiment_flags(parser: Parser) -> None:
     add("--env", metavar="NAME", help="The environment. See: jaxrl list")
     add("--seeds", metavar="N", help="How many seeds (default: 1).")
     add("--out", metavar="DIR", help="A new folder for the config, metrics and checkpoints.")
+    add("--start-from", metavar="DIR", help="A run folder whose agents to fine-tune.")
     repeated: Any = {"action": "append", "default": []}
     add(
         "--sweep",
@@ -89,7 +92,7 @@ def _add_fields(parser: Parser, title: str, settings: type[Settings]) -> None:
     for field in dataclasses.fields(settings):
         flag, doc = "--" + field.name.replace("_", "-"), field.metadata.get("doc", "")
         types = field_types(settings)[field.name]
-        if field.default not in (None, dataclasses.MISSING):
+        if field.default not in (None, (), dataclasses.MISSING):
             doc += f" Default: {notation.write(field.default)}."
         doc = doc.replace("%", "%%")
         if bool in types:

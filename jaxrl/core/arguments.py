@@ -31,7 +31,11 @@ def explains_misuse(function: F) -> F:
             given = dict(zip(signature.parameters, arguments, strict=False)) | named
             for name, parameter in signature.parameters.items():
                 if name in given and (wanted := _wanted(parameter, given[name])):
-                    order = ", ".join(x for x in signature.parameters if x != "self")
+                    order = ", ".join(
+                        x
+                        for x, p in signature.parameters.items()
+                        if x != "self" and p.kind != p.KEYWORD_ONLY
+                    )
                     raise _MisplacedError(
                         f"{name} must be {wanted}, not {_described(given[name])}. "
                         f"The order is {function.__name__}({order})."

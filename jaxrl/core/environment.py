@@ -1,13 +1,15 @@
 """What the loops need from an environment."""
 
+import fnmatch
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree, Spec, zeros
 from jaxrl.core.transition import Transition
+from jaxrl.errors import unknown
 
 
 class Step(NamedTuple):
@@ -40,11 +42,12 @@ class Envs(NamedTuple):
 
 
 class Episodes(NamedTuple):
-    """Returns and lengths, which count where `ended` is true."""
+    """Returns and lengths, which count where `ended` is true. So do the columns of `info`."""
 
     ended: jax.Array
     returns: jax.Array
     lengths: jax.Array
+    info: jax.Array | None = None
 
 
 class Environment(struct.PyTreeNode):
@@ -53,11 +56,13 @@ class Environment(struct.PyTreeNode):
     Attributes:
         params: A dataclass of numbers that can be traced and swept, or None.
         shared_luck: Whether all environments should get the same random numbers.
+        logged: The entries of `info` that `log_info` chose.
     """
 
     params: Any
     spec: Spec = struct.field(pytree_node=False)
     shared_luck: bool = struct.field(pytree_node=False, default=False, kw_only=True)
+    logged: tuple[str, ...] = struct.field(pytree_node=False, default=(), kw_only=True)
 
     @property
     def name(self) -> str:
@@ -107,12 +112,36 @@ class Environment(struct.PyTreeNode):
             envs.obs, action, per_env(step.reward), self._typed(step.final_obs), *flags
         )
         returns = envs.episode_return + per_env(step.info.get("original_reward", step.reward))
-        episodes = Episodes(transition.done, returns, envs.episode_length + 1)
+        logged = [per_env(_flat(step.info)[name]) for name in self.logged]
+        info = jnp.stack(logged, 1) if logged else None
+        episodes = Episodes(transition.done, returns, envs.episode_length + 1, info)
         running = [jnp.where(episodes.ended, 0, x) for x in (episodes.returns, episodes.lengths)]
         return Envs(self._typed(step.obs), strong(step.state), *running), transition, episodes
 
+    def logging(self, patterns: tuple[str, ...]) -> Self:
+        """Logs the entries of `info` that match a shell pattern. Nested names join by "/"."""
+        if not patterns:
+            return self
+
+        def first_info(task: Environment, key: jax.Array) -> Any:
+            action = task.applied(zeros(self.spec.action, 1))
+            return task.advance(key, task.reset(key, 1).state, action).info
+
+        info = _flat(jax.eval_shape(first_info, self, jax.random.key(0)))
+        names = [name for name, x in info.items() if x.size == 1 and name != "final_observation"]
+        for pattern in patterns:
+            if not fnmatch.filter(names, pattern):
+                raise unknown("number in the environment's info", pattern, names)
+        chosen = (name for pattern in patterns for name in fnmatch.filter(names, pattern))
+        return self.replace(logged=tuple(dict.fromkeys(chosen)))
+
     def _typed(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)
+
+
+def _flat(info: PyTree) -> dict[str, Any]:
+    named = jax.tree.leaves_with_path(info)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in named}
 
 
 def strong(tree: PyTree) -> PyTree:

@@ -182,6 +182,11 @@ def _checked(field: dataclasses.Field[Any], types: tuple[Any, ...], value: Any) 
         if not isinstance(value, bool | np.bool_):
             raise InputError(f"{name} must be true or false, not {value!r}.")
         return bool(value)
+    if types[0] == tuple[str, ...]:
+        texts = value.split(",") if isinstance(value, str) else value
+        if not isinstance(texts, list | tuple) or not all(isinstance(x, str) for x in texts):
+            raise InputError(f"{name} must be a list of names, not {value!r}.")
+        return tuple(text.strip() for text in texts)
     if typing.get_origin(types[0]) is tuple:
         if isinstance(value, str) or not np.iterable(value):
             raise InputError(f"{name} must be a list of numbers, not {value!r}.")
@@ -189,11 +194,13 @@ def _checked(field: dataclasses.Field[Any], types: tuple[Any, ...], value: Any) 
     if typing.get_origin(types[0]) is Literal and (isinstance(value, str) or len(types) == 1):
         if value not in typing.get_args(types[0]):
             raise unknown(name, value, typing.get_args(types[0]))
-    elif all(type(kind) is type for kind in types) and not isinstance(value, types):
+    elif (
+        Any not in types
+        and all(type(kind) is type for kind in types)
+        and not isinstance(value, types)
+    ):
         wanted = " or ".join(kind.__name__ for kind in types if kind is not type(None))
-        raise InputError(
-            f"{name} must be a {wanted.replace('Module', 'flax network')}, not {value!r}."
-        )
+        raise InputError(f"{name} must be a {wanted}, not {value!r}.")
     return value
 
 

@@ -101,6 +101,13 @@ def check_episodes(batch: Transition, spec: Spec) -> Transition:
     return masked(batch.replace(mask=mask), mask)
 
 
+def without_blank_obs(episodes: Transition) -> Transition:
+    """Each episode's observations repeated over its padding, which statistics must not see."""
+    time, count = episodes.mask.shape
+    real = jnp.arange(time)[:, None] % jnp.maximum(episodes.mask.sum(0), 1), jnp.arange(count)
+    return episodes.replace(obs=jax.tree.map(lambda x: x[real], episodes.obs))
+
+
 def masked(steps: Transition, mask: jax.Array) -> Transition:
     """`steps` with zeros wherever `mask`, over their leading axes, is false."""
 

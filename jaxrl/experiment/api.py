@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from jaxrl.envs.adapt import Env
 from jaxrl.errors import InputError, TooLargeError, unknown
 from jaxrl.experiment import manifests
 from jaxrl.experiment.planning import Sweep, make_plan
+from jaxrl.experiment.starts import starting_from
+from jaxrl.networks.notation import CUSTOM
 from jaxrl.networks.optimizers import OptimizerConfig
 from jaxrl.presets import Preset
 from jaxrl.runtime import placement, processes
@@ -35,6 +38,7 @@ def train(
     out: str | Path | None = None,
     progress: bool = True,
     callback: Callback | None = None,
+    start_from: Any = None,
     **options: Any,
 ) -> Result:
     """Train every seed of every swept setting, on all local cores or accelerators.
@@ -48,23 +52,40 @@ def train(
         out: A new folder for the config, the metrics and checkpoints.
         progress: Whether to show progress on standard error.
         callback: Called on the host with a `Progress` after each chunk of training.
+        start_from: A result or a run folder, whose run i starts run i; or one state for all runs.
+            Schedules start again, and the environment's parameters may differ.
         **options: `eval_episodes`, `eval_every`, `greedy` and the other fields of `Options`.
     """
-    return start(make_plan(env, config, seeds, sweep, steps, **options), out, progress, callback)
+    return start(
+        make_plan(env, config, seeds, sweep, steps, **options), out, progress, callback, start_from
+    )
 
 
-def start(plan: Plan, out: str | Path | None, progress: bool, callback: Callback | None) -> Result:
+def start(
+    plan: Plan,
+    out: str | Path | None,
+    progress: bool,
+    callback: Callback | None,
+    start_from: Any = None,
+) -> Result:
     """Train a new plan."""
     _check_callback(callback)
+    is_path = isinstance(start_from, str | os.PathLike)
+    if start_from is not None:
+        plan = starting_from(plan, load(start_from) if is_path else start_from)
     path = None if out is None else folder.locate(out)
     processes.on_each(lambda: placement.check_fit(plan, saves=path is not None))
     manifest = manifests.describe(plan)
+    if plan.starts:
+        source = os.fspath(start_from) if is_path else CUSTOM + type(start_from).__name__
+        manifest["experiment"]["start_from"], manifest["starts"] = source, len(plan.starts)
     with contextlib.ExitStack() as stack:
 
         def create(path: Path) -> None:
             folder.refuse_existing(path)
             stack.enter_context(folder.locked(path))
             folder.refuse_existing(path)  # another process may have been faster
+            folder.write_starts(path, plan.starts)
             folder.write_manifest(path, manifest)
 
         if path is not None:
@@ -103,7 +124,11 @@ def resume(
         steps = checked_number("steps", steps, int, low=before)
         try:
             plan = manifests.replan(folder.lasting(manifest, steps), env, config, sweep)
-            plan = dataclasses.replace(plan, options=plan.options.replace(**options))
+            plan = dataclasses.replace(
+                plan,
+                options=plan.options.replace(**options),
+                starts=folder.read_starts(path, manifest),
+            )
             if steps > before:
                 _refuse_spent_rates(plan, before)
             processes.on_each(lambda: placement.check_fit(plan, saves=True))

@@ -24,6 +24,7 @@ MAX_BYTES = 64 * 2**20
 TYPES: dict[str, Any] = {
     "algorithm": (str, "text"),
     "env": (str, "text"),
+    "start_from": (str, "the path of a run folder"),
     "published_protocol": (bool, "true or false"),
     "seeds": (int | float | list, "a count or a list"),
     "config": (dict, "a table"),

@@ -32,7 +32,7 @@ def describe(plan: Plan) -> dict[str, Any]:
 
 def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
     """The folder's plan. Python objects must be given again, and must match what was saved."""
-    saved = manifest["experiment"]
+    saved = {key: x for key, x in manifest["experiment"].items() if key != "start_from"}
     saved = migrations.with_words_as_true(saved) if manifest["first_format"] == 1 else saved
     needs = {"env": (env, ["env", "env_arguments"]), "config": (config, ["algorithm", "config"])}
     for name, (given, keys) in {**needs, "sweep": (sweep, ["sweep"])}.items():

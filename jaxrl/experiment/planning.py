@@ -43,6 +43,10 @@ def make_plan(
         greedy=next(choice for choice in greedy if choice is not None),
         log_every=checked.log_every or math.ceil(checked.steps / LOG_POINTS),
     )
+    if checked.keep_agents != "last":
+        if not checked.eval_episodes:
+            raise InputError(f"keep_agents={checked.keep_agents} needs eval_episodes above 0.")
+        checked = checked.replace(eval_every=checked.eval_every or math.ceil(checked.steps / 10))
     if checked.steps / min(checked.log_every or 1, checked.eval_every or MAX_COUNT) > MAX_POINTS:
         most = MAX_POINTS * min(checked.log_every or 1, checked.eval_every or MAX_COUNT)
         raise TooLargeError(
@@ -52,7 +56,7 @@ def make_plan(
         )
     seeds = _seeds(seeds)
     settings = _settings(sweep, MAX_RUNS // len(seeds))
-    base = make_setup(make_task(env), chosen.config, checked.log_episodes)
+    base = make_setup(make_task(env).logging(checked.log_info), chosen.config, checked.log_episodes)
     setups = [_vary(base, setting) for setting in settings]
     for setup in setups:
         checked_steps(setup, checked.steps)
@@ -110,5 +114,5 @@ def _vary(base: Setup, setting: dict[str, Any]) -> Setup:
             raise InputError(f"{name} belongs to the environment. Sweep it as {ENV_PREFIX}{name}.")
     task = base.task
     if of_env:  # made again, because spaces can depend on parameters
-        task = remade(task, change_params(task.params, of_env))
+        task = remade(task, change_params(task.params, of_env)).replace(logged=task.logged)
     return make_setup(task, base.config.replace(**of_config), base.log_episodes)

@@ -14,7 +14,7 @@ from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
 
 # The independent random streams of a run.
-AGENT, RESET, START, ITERATIONS, EVALUATION, ACTIONS = range(6)
+AGENT, RESET, START, ITERATIONS, EVALUATION, ACTIONS, RESCORING = range(7)
 # Of the logged columns, which an algorithm's metric must not overwrite.
 OWN_COLUMNS = {
     *("run", "step", "episodes", "updates", "train_return", "idle_share"),
@@ -108,24 +108,28 @@ def stream(key: jax.Array, purpose: int, index: Any = 0) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(key, purpose), index)
 
 
-def learn(key: jax.Array, state: Any, batch: Transition, setup: Setup) -> tuple[Any, Any, Any, Any]:
+def learn(key: jax.Array, carry: Carry, batch: Transition, setup: Setup) -> tuple[Any, ...]:
     """Call `update`. Returns the state, the updates made, their scalar metrics' sums, and all."""
+    state = carry.state
     new_state, metrics = setup.algorithm.update(key, state, batch, setup.config)
     counted = setup.algorithm.count_updates
     made = counted(new_state) - counted(state) if counted else setup.config.updates_per_call
     named = metrics if isinstance(metrics, dict) else metrics._asdict()
+    scheduled = setup.algorithm.schedules(setup.task.spec, setup.config, carry.step)
     sums = {
         f"metric_{name}" if name in OWN_COLUMNS else name: made * jnp.float32(x)
-        for name, x in named.items()
+        for name, x in (scheduled | named).items()
         if x is not None and jnp.ndim(x) == 0
     }
     return new_state, made, sums, named
 
 
 def episode_sums(episodes: Episodes) -> jax.Array:
-    """How many episodes ended, their total return and their total length."""
+    """How many episodes ended, their total return and the totals of their lengths and `info`."""
     columns = jnp.stack([jnp.ones(episodes.ended.shape), episodes.returns, episodes.lengths], -1)
-    return jnp.where(episodes.ended[..., None], columns, 0).reshape(-1, 3).sum(0)
+    if episodes.info is not None:
+        columns = jnp.concatenate([columns, episodes.info], -1)
+    return jnp.where(episodes.ended[..., None], columns, 0).reshape(-1, columns.shape[-1]).sum(0)
 
 
 def count(carry: Carry, reports: Report, real: Any) -> tuple[Carry, jax.Array]:
@@ -133,7 +137,7 @@ def count(carry: Carry, reports: Report, real: Any) -> tuple[Carry, jax.Array]:
 
     Also returns those two counters as they stood after each report.
     """
-    ended, returns, lengths = (x.reshape(len(real), -1) for x in reports.episodes)
+    ended, returns, lengths = (x.reshape(len(real), -1) for x in reports.episodes[:3])
     ended &= real[:, None]
     history = carry.history
     if history is not None:

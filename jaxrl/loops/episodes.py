@@ -22,7 +22,7 @@ class _Play(NamedTuple):
     envs: Envs
     episode: jax.Array  # of each environment; past the batch's last one when it is idle
     batch: Transition
-    returns: jax.Array
+    last: Episodes  # as each stood after its latest step
 
 
 def pace(setup: Setup) -> Pace:
@@ -54,10 +54,10 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         batch = jax.tree.map(
             lambda all_, x: all_.at[time, episode].set(x, mode="drop"), play.batch, transition
         )
-        returns = play.returns.at[episode].set(so_far.returns, mode="drop")
+        last = jax.tree.map(lambda all_, x: all_.at[episode].set(x, mode="drop"), play.last, so_far)
         ended = (episode < count) & so_far.ended
         episode = jnp.where(ended, episode.max() + jnp.cumsum(ended), episode)
-        return play._replace(envs=envs, episode=episode, batch=batch, returns=returns)
+        return play._replace(envs=envs, episode=episode, batch=batch, last=last)
 
     def all_at_once(play: _Play, key: jax.Array) -> _Play:
         """The same where each episode has its own environment, so that nothing is looked up."""
@@ -68,9 +68,9 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
             play.batch,
             masked(transition, busy),
         )
-        returns = jnp.where(busy, so_far.returns, play.returns)
+        last = jax.tree.map(lambda x, old: jnp.where(busy, x.T, old.T).T, so_far, play.last)
         episode = jnp.where(so_far.ended, count, play.episode)
-        return play._replace(envs=envs, episode=episode, batch=batch, returns=returns)
+        return play._replace(envs=envs, episode=episode, batch=batch, last=last)
 
     def play_step(play: _Play) -> _Play:
         advance = from_the_queue if lanes < count else all_at_once
@@ -79,15 +79,16 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         )
 
     envs = task.reset(reset_key, lanes, carry.step // lanes)
-    _, one_step, _ = jax.eval_shape(step, key, envs, in_order)
+    _, one_step, so_far = jax.eval_shape(step, key, envs, in_order)
     empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
-    play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, jnp.zeros(count))
+    last = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), so_far)
+    play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, last)
     play = while_any(lambda play: play.episode < count, play_step, play)
 
     lengths = play.batch.mask.sum(0)
-    state, updates, sums, _ = learn(update_key, carry.state, play.batch, setup)
+    state, updates, sums, _ = learn(update_key, carry, play.batch, setup)
     sums["idle_share"] = updates * (1 - lengths.sum() / (play.busy_passes * lanes))
-    episodes = Episodes(jnp.ones(count, bool), play.returns, lengths)
+    episodes = play.last._replace(ended=jnp.ones(count, bool), lengths=lengths)
     return carry.replace(state=state), Report(lengths.sum(), episodes, updates, sums)
 
 

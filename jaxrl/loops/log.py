@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jaxrl.loops.carry import Carry, Report, episode_sums
+from jaxrl.loops.carry import OWN_COLUMNS, Carry, Report, episode_sums
 from jaxrl.xla.in_place import put
 
 COUNTERS = ("step", "episodes", "updates")
@@ -20,14 +20,21 @@ class Log(struct.PyTreeNode):
     ends: jax.Array
     counters: jax.Array  # [points, 3], after the point's last iteration; 0 if it has none
     sums: jax.Array  # [points, 2, columns]: each sum, and its rounding error
-    names: tuple[str, ...] = struct.field(pytree_node=False)
+    names: tuple[str, ...] = struct.field(pytree_node=False)  # of the algorithm's metrics
+    info: tuple[str, ...] = struct.field(pytree_node=False)  # of the environment's
 
 
-def begin(carry: Carry, ends: Any, names: tuple[str, ...]) -> tuple[Carry, Log]:
+def begin(
+    carry: Carry, ends: Any, names: tuple[str, ...], info: tuple[str, ...]
+) -> tuple[Carry, Log]:
     """An empty log for the algorithm's metrics `names`, and the carry whose sums it took over."""
     counters = jnp.zeros((len(ends), 3), jnp.int32).at[0].set(_counters(carry))
-    sums = jnp.zeros((len(ends), 2, 4 + len(names))).at[0, 0, :3].set(carry.unlogged)
-    return carry.replace(unlogged=jnp.zeros(3)), Log(jnp.asarray(ends), counters, sums, names)
+    sums = jnp.zeros((len(ends), 2, 4 + len(info) + len(names)))
+    sums = sums.at[0, 0, : len(carry.unlogged)].set(carry.unlogged)
+    info = tuple(f"info/{name}" if name in {*OWN_COLUMNS, *names} else name for name in info)
+    return carry.replace(unlogged=jnp.zeros_like(carry.unlogged)), Log(
+        jnp.asarray(ends), counters, sums, names, info
+    )
 
 
 def add(log: Log, steps: jax.Array, totals: jax.Array, reports: Report, real: Any) -> Log:
@@ -64,7 +71,7 @@ def _added(sums: jax.Array, row: jax.Array) -> jax.Array:
 
 def totals(log: Log) -> dict[str, Any]:
     """Each point's sums, by name."""
-    names = "episodes", "train_return", "episode_length", "updates", *log.names
+    names = "episodes", "train_return", "episode_length", *log.info, "updates", *log.names
     return {name: log.sums[..., 0, column] for column, name in enumerate(names)}
 
 
@@ -80,6 +87,7 @@ def means(log: Log) -> dict[str, Any]:
         **dict(zip(COUNTERS, xp.moveaxis(log.counters, -1, 0), strict=True)),
         "train_return": mean(total["train_return"], total["episodes"]),
         "episode_length": mean(total["episode_length"], total["episodes"]),
+        **{name: mean(total[name], total["episodes"]) for name in log.info},
         **{name: mean(total[name], total["updates"]) for name in log.names},
     }
 

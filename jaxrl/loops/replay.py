@@ -88,7 +88,7 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
         batch, index = replay.sample_by_priority(sample_key, ring, config.batch_size, beta, *window)
     else:
         batch = replay.sample(sample_key, ring, config.batch_size, *window)
-    state, made, sums, metrics = learn(update_key, carry.state, batch, setup)
+    state, made, sums, metrics = learn(update_key, carry, batch, setup)
     if config.prioritized:
         if metrics.get(setup.algorithm.priority) is None:
             raise InputError(

@@ -41,7 +41,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     (envs, chosen, _), (rollout, episodes) = repeat(
         collect, progress, collect_key, config.rollout_length
     )
-    state, updates, sums, _ = learn(update_key, carry.state, rollout, setup)
+    state, updates, sums, _ = learn(update_key, carry, rollout, setup)
     report = Report(pace(setup).steps, episodes, updates, sums)
     return carry.replace(state=state, envs=envs, memory=chosen), report
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -80,7 +81,11 @@ class Run:
 
 
 def make_train(
-    env: Env, config: Config | presets.Preset | str, steps: int | None = None, log_episodes: int = 0
+    env: Env,
+    config: Config | presets.Preset | str,
+    steps: int | None = None,
+    log_episodes: int = 0,
+    log_info: Sequence[str] = (),
 ) -> Run:
     """A whole run as a pure function of a key, for your own `jit`, `vmap` or `grad`.
 
@@ -90,9 +95,12 @@ def make_train(
         steps: Environment steps, over all parallel environments. A preset supplies its own.
         log_episodes: Adds `episode_returns` and `episode_lengths` of so many first episodes to the
             metrics, with NaN for any that the run did not reach.
+        log_info: Shell patterns for entries of the environment's `info`. The metrics gain their
+            means at the last steps of episodes.
     """
     chosen = presets.resolve(config, env, steps)
-    return Run(make_setup(make_task(env), chosen.config, log_episodes), chosen.steps)
+    task = make_task(env).logging((log_info,) if isinstance(log_info, str) else tuple(log_info))
+    return Run(make_setup(task, chosen.config, log_episodes), chosen.steps)
 
 
 def make_setup(task: Environment, config: Config, log_episodes: int = 0) -> Setup:
@@ -146,14 +154,15 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     state = algorithm.restart(state)
     envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
     history = strong(jnp.full((setup.log_episodes, 2), jnp.nan)) if setup.log_episodes else None
-    carry = Carry(state, envs, None, key, zero, zero, zero, zero, jnp.zeros(3), history)
+    unlogged = jnp.zeros(3 + len(task.logged))
+    carry = Carry(state, envs, None, key, zero, zero, zero, zero, unlogged, history)
     return setup.loop.start(stream(key, START), carry, setup)
 
 
 def begin_log(setup: Setup, carry: Carry, ends: Any) -> tuple[Carry, Log]:
     """An empty log whose points end at the steps `ends`."""
     _, report = _iterate.eval_shape(setup, carry, carry.key)
-    return logs.begin(carry, ends, tuple(report.metrics))
+    return logs.begin(carry, ends, tuple(report.metrics), setup.task.logged)
 
 
 def advance(setup: Setup, carry: Carry, log: Log, iterations: Any) -> tuple[Carry, Log]:

@@ -29,7 +29,10 @@ class Head(nn.Module):
 
 
 class Policy(nn.Module):
-    """A softmax for discrete actions, and a Gaussian, scaled to their bounds, for continuous."""
+    """A softmax for discrete actions, and a Gaussian, scaled to their bounds, for continuous.
+
+    It also gives the torso's features, for other heads to share.
+    """
 
     torso: nn.Module
     space: Space
@@ -37,8 +40,13 @@ class Policy(nn.Module):
     learn_std: bool
 
     @nn.compact
-    def __call__(self, inputs: PyTree) -> Distribution:
-        space, features = self.space, features_of(self.torso, inputs)
+    def __call__(self, inputs: PyTree) -> tuple[Distribution, jax.Array]:
+        features = features_of(self.torso, inputs)
+        return self._distribution(features), features
+
+    @nn.nowrap
+    def _distribution(self, features: jax.Array) -> Distribution:
+        space = self.space
         if isinstance(space, Discrete):
             return Categorical(Dense(space.n, NEAR_ZERO, name="out")(features))
         mean = Dense(math.prod(space.shape), NEAR_ZERO, name="out")(features)

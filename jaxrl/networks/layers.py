@@ -38,7 +38,7 @@ class Dense(nn.Module):
 
 
 class Conv(Dense):
-    """An unpadded convolution. Noisy layers tell it from dense ones by its name.
+    """An unpadded convolution, whose kernel is stored as a matrix.
 
     It takes `[channels, height, width, batch]`. With the batch last, a CPU's inner loops are long
     however few the channels are.

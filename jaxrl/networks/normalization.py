@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -9,6 +10,7 @@ from jaxrl.core.settings import Settings, setting
 from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
+from jaxrl.networks.torsos import features_of
 from jaxrl.xla.control import recurrence
 
 CLIP = 10.0  # standard deviations
@@ -32,11 +34,12 @@ def init(example: jax.Array) -> Moments:
     return Moments(jnp.zeros(example.shape[1:]), jnp.ones(example.shape[1:]), jnp.float32(0))
 
 
-def update(moments: Moments, batch: jax.Array) -> Moments:
-    """Merge in a batch (Chan et al., 1979)."""
-    seen = moments.seen + len(batch)
-    share, shift = len(batch) / seen, batch.mean(0) - moments.mean
-    within = (1 - share) * moments.variance + share * batch.var(0)
+def update(moments: Moments, batch: jax.Array, where: Any = None) -> Moments:
+    """Merge in a batch, or its rows `where` a column of flags is true (Chan et al., 1979)."""
+    count = len(batch) if where is None else where.sum()
+    seen = moments.seen + count
+    share, shift = count / seen, jnp.mean(batch, 0, where=where) - moments.mean
+    within = (1 - share) * moments.variance + share * jnp.var(batch, 0, where=where)
     variance = within + share * (1 - share) * shift**2
     return Moments(moments.mean + share * shift, variance, seen)
 
@@ -46,15 +49,59 @@ def standardize(moments: Moments, x: jax.Array) -> jax.Array:
     return jnp.clip((x - moments.mean) / moments.std, -CLIP, CLIP)
 
 
-class NormalizerConfig(Settings):
-    """What a `Normalizer` tracks."""
+class Standardized(nn.Module):
+    """A torso whose inputs are standardized by the moments of all that it has been trained on."""
 
-    normalize_obs: bool = setting(
-        False, doc="Standardize observations by their running moments.", wiring=True
-    )
+    torso: nn.Module
+
+    @nn.compact
+    def __call__(self, inputs: PyTree, train: bool) -> jax.Array:
+        leaves, structure = jax.tree.flatten(inputs)
+        stored = self.variable("moments", "inputs", lambda: tuple(map(init, leaves)))
+        standard = jax.tree.unflatten(structure, map(standardize, stored.value, leaves))
+        if train:  # afterwards, so that an update sees the statistics that acted
+            stored.value = tuple(map(update, stored.value, leaves))
+        return features_of(self.torso, standard)
+
+
+class RewardScaleConfig(Settings):
+    """For algorithms that can learn from rewards of any size."""
+
     normalize_rewards: bool = setting(
         False, doc="Divide rewards by the running spread of the discounted return.", wiring=True
     )
+
+
+def reward_moments(config: RewardScaleConfig) -> Moments | None:
+    """Of rewards and their discounts, for an algorithm that sees no episode in order."""
+    return init(jnp.zeros((1, 2))) if config.normalize_rewards else None
+
+
+def reward_scale(moments: Moments | None) -> Any:
+    """What rewards are divided by: the spread of returns, were rewards independent."""
+    if moments is None:
+        return 1.0
+    discount = jnp.minimum(moments.mean[1], 0.999)
+    return _spread(moments.variance[0] / (1 - discount**2), moments.mean[0] / (1 - discount))
+
+
+def with_scaled_rewards(state: Any, batch: Transition, gamma: Any) -> tuple[Any, Transition]:
+    """A state whose `reward_moments` have seen a batch, and the batch with its rewards scaled."""
+    if state.reward_moments is None:
+        return state, batch
+    pairs = jnp.stack([jnp.ravel(batch.reward), batch.discount(gamma).ravel()], 1)
+    real = None if batch.mask is None else jnp.reshape(batch.mask, (-1, 1))
+    state = state.replace(reward_moments=update(state.reward_moments, pairs, real))
+    return state, batch.replace(reward=batch.reward / reward_scale(state.reward_moments))
+
+
+def _spread(variance: jax.Array, mean: jax.Array) -> jax.Array:
+    square = jnp.maximum(variance, (mean / MOST_MEAN) ** 2)
+    return jnp.sqrt(jnp.where(square > 0, square, 1))
+
+
+class NormalizerConfig(RewardScaleConfig):
+    """For algorithms that keep a `Normalizer`, so that a whole rollout has the same statistics."""
 
 
 class Normalizer(NamedTuple):
@@ -69,8 +116,7 @@ class Normalizer(NamedTuple):
         """What rewards are divided by. Returns that hardly vary are scaled by their mean."""
         if self.returns is None:
             return 1.0
-        square = jnp.maximum(self.returns.variance, (self.returns.mean / MOST_MEAN) ** 2)
-        return jnp.sqrt(jnp.where(square > 0, square, 1))
+        return _spread(self.returns.variance, self.returns.mean)
 
     def standardize(self, inputs: PyTree) -> PyTree:
         """A network's inputs, standardized if that is on."""

@@ -12,8 +12,11 @@ import optax
 from jaxrl.core.settings import Settings, is_traced, setting
 from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError
+from jaxrl.networks.variables import gradients, weights_of, with_weights
 from jaxrl.rules import schedules
+from jaxrl.xla.platforms import by_platform
 
+DEFAULT_RATE = 1e-3
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     # eps_root is too small to change a step, but keeps meta-gradients finite.
     "adam": functools.partial(optax.adam, eps_root=1e-30),
@@ -30,7 +33,7 @@ class OptimizerConfig(Settings):
         doc="adam, rmsprop or sgd. In Python also an optax transformation, "
         "or a function from the learning rate to one.",
     )
-    learning_rate: float = setting(1e-3, doc="The optimizer's step size.", low=0)
+    learning_rate: float = setting(DEFAULT_RATE, doc="The optimizer's step size.", low=0)
     decay_steps: int | None = setting(
         None,
         doc="Environment steps over which the learning rate falls linearly to 0.",
@@ -51,9 +54,14 @@ class OptimizerConfig(Settings):
         falling = schedules.linear(1.0, 0.0, self.decay_steps, step)
         return jnp.where(step < self.decay_steps, falling, self.rate_after_decay)
 
+    @property
+    def has_own_rate(self) -> bool:
+        """Whether the optimizer came ready-made, with a rate that cannot be read."""
+        return isinstance(self.optimizer, optax.GradientTransformation)
+
     def validate(self) -> None:
         super().validate()
-        if isinstance(self.optimizer, optax.GradientTransformation):
+        if self.has_own_rate:
             rate = self.learning_rate
             if is_traced(rate) or np.any(rate != type(self).learning_rate):
                 raise InputError(
@@ -67,7 +75,7 @@ class OptimizerConfig(Settings):
 
 
 class Learner(NamedTuple):
-    """Weights and their optimizer's state."""
+    """A network's variables and their optimizer's state."""
 
     params: PyTree
     opt_state: optax.OptState
@@ -75,18 +83,14 @@ class Learner(NamedTuple):
 
 def learner(params: PyTree, config: OptimizerConfig) -> Learner:
     """Weights that are ready to be trained."""
-    if any(
-        "batch_stats" in jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(params)
-    ):
-        raise InputError("A network's variables must all be weights. Use LayerNorm, not BatchNorm.")
-    return Learner(params, _transformation(config).init(params))
+    return Learner(params, _transformation(config).init(weights_of(params)))
 
 
 def step(
     learner: Learner, grads: PyTree, config: OptimizerConfig, env_step: Any, rate_scale: Any = 1.0
 ) -> Learner:
     """One step against `grads`, at `rate_scale` times the rate that the decay has reached."""
-    params, opt_state = learner
+    params, opt_state, grads = weights_of(learner.params), learner.opt_state, weights_of(grads)
     if config.max_grad_norm is not None:
         squared_norm = optax.tree.norm(grads, squared=True)
         # Clamping before the root keeps the derivative finite where gradients vanish.
@@ -94,7 +98,36 @@ def step(
         grads = optax.tree.scale(scale, grads)
     updates, opt_state = _transformation(config).update(grads, opt_state, params)
     rate_scale *= config.decay(env_step)
-    return Learner(optax.tree.add_scale(params, rate_scale, updates), opt_state)
+    return Learner(
+        with_weights(learner.params, optax.tree.add_scale(params, rate_scale, updates)), opt_state
+    )
+
+
+def descend(
+    key: jax.Array,
+    learner: Learner,
+    loss: Any,
+    config: OptimizerConfig,
+    env_step: Any,
+    rate_scale: Any = 1.0,
+) -> tuple[Learner, Any, jax.Array]:
+    """One `step` down `loss(params) -> (total, metrics)`, its metrics and its gradient's `norm`."""
+    grads, params, metrics = gradients(key, loss, learner.params)
+    moved = step(learner._replace(params=params), grads, config, env_step, rate_scale)
+    return moved, metrics, norm(grads, config)
+
+
+def norm(grads: PyTree, config: OptimizerConfig) -> jax.Array:
+    """The gradients' global norm before clipping, as a diagnostic."""
+    grads = jax.lax.stop_gradient(grads)
+    if config.max_grad_norm is not None:  # the very sum that clipping needs, so it is free
+        return jnp.sqrt(optax.tree.norm(grads, squared=True))
+    leaves = jax.tree.leaves(grads)
+    return jnp.sqrt(
+        by_platform(
+            lambda: sum(jnp.vdot(x, x) for x in leaves), lambda: sum((x * x).sum() for x in leaves)
+        )
+    )
 
 
 def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
@@ -102,7 +135,9 @@ def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
         return config.optimizer
     # The classic value methods leave both unset, since their defaults depend on the network.
     build, rate = config.optimizer or "adam", config.learning_rate
-    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(1e-3 if rate is None else rate)
+    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(
+        DEFAULT_RATE if rate is None else rate
+    )
     if not isinstance(built, optax.GradientTransformation):
         raise InputError("optimizer must make an optax transformation. Put a schedule inside one.")
     return built

@@ -1,5 +1,6 @@
 """Networks from encoded observations to features. Algorithms add their own output layers."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -16,6 +17,10 @@ from jaxrl.xla.platforms import precise_products
 
 Activation = Literal["relu", "tanh", "silu", "elu"]
 ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
+# The usual names of a linen module's flag, and its value in training.
+TRAINING_FLAGS = {"train": True, "training": True, "is_training": True}
+TRAINING_FLAGS |= {"deterministic": False, "use_running_average": False}
+LAYER_FLAGS = {nn.Dropout: "deterministic", nn.BatchNorm: "use_running_average"}  # if left unset
 
 
 class MLP(nn.Module):
@@ -92,9 +97,18 @@ def flatten(batch: PyTree) -> jax.Array:
 
 
 def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
-    """Any torso's output as `[batch, features]`."""
-    with precise_products():
-        return flatten(torso(inputs))
+    """Any torso's output as `[batch, features]`. A dropout key puts it in training mode."""
+    training, parameters = torso.has_rng("dropout"), inspect.signature(torso.__call__).parameters
+    flags = {name: training == on for name, on in TRAINING_FLAGS.items() if name in parameters}
+
+    def fill_in(call: Any, arguments: Any, named: Any, context: Any) -> Any:
+        name = LAYER_FLAGS.get(type(context.module)) if context.method_name == "__call__" else None
+        if name and len(arguments) < 2 and named.get(name, getattr(context.module, name)) is None:
+            named = {**named, name: not training}
+        return call(*arguments, **named)
+
+    with precise_products(), nn.intercept_methods(fill_in):
+        return flatten(torso(inputs, **flags))
 
 
 def default_network(spec: Spec) -> nn.Module:

@@ -32,7 +32,7 @@ STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 class Outcome(NamedTuple):
-    """What one wave produced. `agents` is their stacked states, or the checkpoint with them."""
+    """What one wave produced. `agents` is their stacked arrays, or the checkpoint with them."""
 
     tables: Tables
     agents: Any
@@ -170,7 +170,7 @@ class Execution:
         snapshot, result = self._save(number, wave, seconds())
         self._stop_if_asked()
         self.seconds_timed += time.perf_counter() - began
-        agents = snapshot.carry.state
+        agents: Any = checkpoints.agent_arrays(snapshot)
         if self.out and jax.process_count() > 1:  # every process can read them there
             agents = folder.checkpoint(self.out, number, wave.reached)
         return Outcome(result, agents, wave.reached, **seconds())

@@ -141,7 +141,10 @@ def _result_bytes(plan: Plan) -> int:
         setup, shape = _describe(plan, group)
         carry, log = programs.layout(setup, shape)
         cells = len(plan.points(setup)[0]) * (log.sums.shape[-1] + 8) + 4 * setup.log_episodes
-        total += len(group) * (nbytes(carry.state) + cells * BYTES_PER_TABLE_CELL)
+        agents = (
+            1 + {"last": 0, "best": 1, "all": plan.points(setup)[1].sum()}[plan.options.keep_agents]
+        )
+        total += len(group) * (agents * nbytes(carry.state) + cells * BYTES_PER_TABLE_CELL)
     return total
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from jaxrl.core.settings import MAX_COUNT, Settings, setting
 from jaxrl.loops.carry import Setup
 from jaxrl.networks import notation
+from jaxrl.storage.arrays import Arrays
 from jaxrl.storage.snapshot import Member
 
 ENV_PREFIX = "env."
@@ -26,6 +28,12 @@ class Options(Settings):
     greedy: bool | None = setting(None, doc="Score greedy actions, or else sampled ones.")
     log_every: int | None = setting(None, doc="Steps between logged points (1% of a run).", low=1)
     log_episodes: int = setting(0, doc="Also record so many first episodes one by one.", low=0)
+    log_info: tuple[str, ...] = setting(
+        (), doc="Patterns for entries of the environment's info, logged at episodes' ends."
+    )
+    keep_agents: Literal["last", "best", "all"] = setting(
+        "last", doc="Which of each run's evaluated agents to keep."
+    )
     checkpoint_seconds: float = setting(120.0, doc="Seconds between checkpoints.", low=0)
     memory_gib: float | None = setting(
         None, doc="Memory to use on each device; by default, most of what is free.", low=1e-9
@@ -40,6 +48,7 @@ class Shape(NamedTuple):
     eval_episodes: int
     greedy: bool
     join_kernels: bool
+    is_warm: bool  # whether runs start from given agents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Plan:
     seeds: list[int]
     settings: list[dict[str, Any]]  # the swept values, or one empty setting
     setups: list[Setup]
+    starts: Sequence[Arrays] = ()  # to fine-tune: an agent for each run, or one for all
 
     @property
     def members(self) -> list[Member]:
@@ -81,7 +91,13 @@ class Plan:
     def shape(self, setup: Setup) -> Shape:
         """A device logs into a window of one of two sizes, so that experiments share programs."""
         options, points = self.options, 128 if len(self.points(setup)[0]) <= 128 else 2_048
-        return Shape(points, options.eval_episodes, bool(options.greedy), options.join_kernels)
+        return Shape(
+            points,
+            options.eval_episodes,
+            bool(options.greedy),
+            options.join_kernels,
+            bool(self.starts),
+        )
 
     def labels(self) -> list[dict[str, Any]]:
         """Each setting as plain values, with every name that any setting sweeps."""

@@ -39,7 +39,7 @@ def seed_key(seed: Any) -> jax.Array:
 class Programs(NamedTuple):
     """Each takes arguments with a leading axis of runs, and then ones that all runs share."""
 
-    start: Any  # (setups, seeds), ends -> carries, logs
+    start: Any  # (setups, seeds, states or None), ends -> carries, logs
     advance: Any  # (setups, carries, logs), from step, to step -> carries, logs
     score: Any  # (setups, carries), max_steps -> scores
 
@@ -73,7 +73,9 @@ def compiled(setup: Setup, shape: Shape, width: int, device: Any) -> Programs:
 def rehearse(programs: Programs, setup: Setup, shape: Shape, width: int, device: Any) -> None:
     """Run each program briefly, so that a lack of memory shows before waves are fixed."""
     setups, seeds = jax.device_put((stacked([setup] * width), np.zeros(width, np.uint32)), device)
-    carry, log = programs.start(setups, seeds, np.zeros(shape.points, np.int32))
+    like = layout(setup, shape)[0].state if shape.is_warm else None
+    states = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype, device=device), like)
+    carry, log = programs.start(setups, seeds, states, np.zeros(shape.points, np.int32))
     first = np.int32(setup.pace.warm_up)
     carry, log = programs.advance(setups, carry, log, first, first + np.int32(1))
     jax.block_until_ready((log, programs.score and programs.score(setups, carry, np.int32(1))))
@@ -85,8 +87,8 @@ def stacked(setups: list[Setup]) -> Setup:
 
 
 @functools.partial(jax.jit, inline=True)  # so that `layout` and `compiled` share one trace
-def _start(setup: Setup, seed: jax.Array, ends: jax.Array) -> tuple[Carry, Log]:
-    return run.begin_log(setup, run.init(setup, seed_key(seed)), ends)
+def _start(setup: Setup, seed: jax.Array, state: Any, ends: jax.Array) -> tuple[Carry, Log]:
+    return run.begin_log(setup, run.init(setup, seed_key(seed), state), ends)
 
 
 def _score(shape: Shape, setup: Setup, carry: Carry, max_steps: Any) -> dict[str, jax.Array]:
@@ -107,7 +109,7 @@ _SEED, _STEP = jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((), np.
 def _layout(setup_signature: Any, shape: Shape, platform: str) -> tuple[Carry, Log]:
     ends = jax.ShapeDtypeStruct((shape.points,), np.int32)
     with tracing_for(platform):
-        return _start.eval_shape(_abstract(setup_signature), _SEED, ends)
+        return _start.eval_shape(_abstract(setup_signature), _SEED, None, ends)
 
 
 @functools.lru_cache(maxsize=64)
@@ -139,7 +141,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     # Compiling releases the GIL, so the three overlap.
     with ThreadPoolExecutor() as pool, tracing_for(device.platform):
         advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
-        start = submit(_start, (setup, _SEED), log.ends)
+        start = submit(_start, (setup, _SEED, carry.state if shape.is_warm else None), log.ends)
         scoring = functools.partial(_score, shape)
         score = submit(scoring, (setup, carry), _STEP) if shape.eval_episodes else None
     return Programs(start.result(), advance.result(), score and score.result())

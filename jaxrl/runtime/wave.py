@@ -10,12 +10,15 @@ import jax
 import numpy as np
 
 from jaxrl.core.settings import MAX_COUNT
+from jaxrl.loops.carry import RESCORING, Carry, stream
 from jaxrl.loops.log import Log
 from jaxrl.runtime import programs
+from jaxrl.runtime.keeping import offered
 from jaxrl.runtime.placement import Placement, on_cpu
 from jaxrl.runtime.plan import Member, Plan
 from jaxrl.runtime.programs import Programs
-from jaxrl.storage.snapshot import Scores, Snapshot, is_key, with_keys
+from jaxrl.storage import checkpoints
+from jaxrl.storage.snapshot import BEST, Kept, Scores, Snapshot, is_key, with_keys
 
 
 @dataclasses.dataclass
@@ -47,6 +50,10 @@ class Wave:
         # Extending a run drops its old final evaluation, as the longer run would never have had it.
         kept = restored.scores if restored else {}
         self.scores: Scores = {step: kept[step] for step in self._evaluations if step in kept}
+        self.kept = restored.kept if restored else Kept({}, {})
+        labels = {BEST, *map(str, self.scores)}
+        agents = {label: x for label, x in self.kept.agents.items() if label in labels}
+        self.kept = self.kept._replace(agents=agents)
 
         shape = plan.shape(setup)
         carry_like, log_like = programs.layout(setup, shape)
@@ -55,6 +62,12 @@ class Wave:
         self._points = shape.points
         setups = programs.stacked([plan.setups[member.setting] for member in members])
         seeds = np.array([member.seed for member in members], np.uint32)
+
+        starts = None
+        if plan.starts and not restored:
+            each = (plan.starts[member.run % len(plan.starts)] for member in members)
+            states = (checkpoints.fitted("start_from", one, carry_like.state) for one in each)
+            starts = jax.tree.map(lambda *xs: np.concatenate(xs), *states)
 
         def load(index: int) -> _Batch:
             first, stop = index * placement.width, (index + 1) * placement.width
@@ -69,7 +82,14 @@ class Wave:
                 batch.carry = jax.tree.map(with_keys, carry_like, put(restored.carry))
             else:
                 ends = _padded(self._log, self._window).ends[0]
-                batch.carry, batch.log = batch.programs.start(batch.setups, put(seeds), ends)
+                states = (
+                    None
+                    if starts is None
+                    else jax.tree.map(with_keys, carry_like.state, put(starts))
+                )
+                batch.carry, batch.log = batch.programs.start(
+                    batch.setups, put(seeds), states, ends
+                )
                 self._fetch_log(batch, slice(0, 1))
             jax.block_until_ready(batch.carry)
             return batch
@@ -100,15 +120,13 @@ class Wave:
                 batch.setups, batch.carry, batch.log, *span
             )
             self._fetch_log(batch, slice(first, self._point_at(stop - 1) + 1))
-            if stop in due:
-                cap = np.int32(self._options.eval_max_steps)
-                return jax.device_get(batch.programs.score(batch.setups, batch.carry, cap))
-            return None
+            return self._score(batch, batch.carry) if stop in due else None
 
         scores = list(self._pool.map(train, self._batches))
         self.reached = stop
         if stop in due:
             self.scores[stop] = self._joined(scores)
+            self._keep(stop)
 
     def recent(self, since: int) -> tuple[Log, Scores]:
         """The part of the log and the scores that steps after `since` can have changed."""
@@ -122,7 +140,29 @@ class Wave:
         """A copy on the host. Only a `whole` one has the replay and environments to resume from."""
         left_out = {} if whole else {"memory": None, "envs": None}
         carry = self._joined([batch.carry.replace(**left_out) for batch in self._batches])
-        return Snapshot(self.reached, carry, jax.tree.map(np.copy, self._log), dict(self.scores))
+        return Snapshot(
+            self.reached, carry, jax.tree.map(np.copy, self._log), dict(self.scores), self.kept
+        )
+
+    def _score(self, batch: _Batch, carry: Carry) -> Any:
+        cap = np.int32(self._options.eval_max_steps)
+        return jax.device_get(batch.programs.score(batch.setups, carry, cap))
+
+    def _keep(self, step: int) -> None:
+        if (which := self._options.keep_agents) == "last":
+            return
+        agents = self._joined([batch.carry.state for batch in self._batches])
+        self.kept = offered(self.kept, which, step, agents, self.scores[step]["eval_return"])
+        if which == BEST and self.finished:
+            scores = self._joined(list(self._pool.map(self._score_best, self._batches)))
+            self.kept = self.kept._replace(best=self.kept.best | scores)
+
+    def _score_best(self, batch: _Batch) -> Any:
+        """On new episodes, since those that chose an agent flatter it."""
+        state, step = batch.put((self.kept.agents[BEST], np.int32(self.kept.best["kept_step"])))
+        key = jax.vmap(stream, (0, None))(batch.carry.key, RESCORING)
+        state = jax.tree.map(with_keys, batch.carry.state, state)
+        return self._score(batch, batch.carry.replace(state=state, step=step, key=key))
 
     def _point_at(self, step: int) -> int:
         """The point of an iteration that starts at a step."""

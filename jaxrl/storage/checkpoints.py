@@ -15,7 +15,8 @@ from jaxrl.errors import InputError, StorageError
 from jaxrl.loops.carry import Carry
 from jaxrl.loops.log import Log
 from jaxrl.storage import arrays, migrations
-from jaxrl.storage.snapshot import Snapshot, is_key
+from jaxrl.storage.arrays import Arrays
+from jaxrl.storage.snapshot import Kept, Snapshot, is_key
 from jaxrl.storage.tables import Tables
 
 INDEX = "checkpoint.json"
@@ -35,8 +36,8 @@ def write(path: Path, snapshot: Snapshot, tables: Tables, facts: dict[str, Any])
     try:
         partial.mkdir(parents=True)
         # The agents are apart, so that opening a policy reads no replay.
-        arrays.save(partial / "agents.npz", _named(snapshot.carry.state))
-        arrays.save(partial / "loop.npz", _named(_loop(snapshot.carry, snapshot.log)))
+        arrays.save(partial / "agents.npz", agent_arrays(snapshot))
+        arrays.save(partial / "loop.npz", named(_loop(snapshot.carry, snapshot.log)))
         write_tables(partial, tables)
         index = {
             "reached": snapshot.reached,
@@ -45,6 +46,7 @@ def write(path: Path, snapshot: Snapshot, tables: Tables, facts: dict[str, Any])
                 step: {name: x.tolist() for name, x in scores.items()}
                 for step, scores in snapshot.scores.items()
             },
+            "best": {name: x.tolist() for name, x in snapshot.kept.best.items()},
             "crc32": _checksums(partial),
         }
         write_text(partial / INDEX, json.dumps({**index, "index_crc32": _index_checksum(index)}))
@@ -86,21 +88,40 @@ def read(path: Path, index: dict[str, Any], carry: Carry, log: Log) -> Snapshot:
         saved = arrays.restore(path / "loop.npz")
     else:
         saved = migrations.with_joined_ring(migrations.stored_arrays(path / "loop"), carry.memory)
-    loop = _fitted(path, saved, _loop(carry, log), resizable="log.")
+        saved = migrations.with_log_columns(saved, read_tables(path).curves.columns, log)
+    loop = fitted(path, saved, _loop(carry, log), resizable="log.")
     scores = {
         int(step): {name: np.float32(x) for name, x in scores.items()}
         for step, scores in index["scores"].items()
     }
-    carry = loop["carry"].replace(state=read_agents(path, carry.state))
-    return Snapshot(index["reached"], carry, loop["log"], scores)  # type: ignore[arg-type]
+    agents = read_agents(path)
+    labels = {name.partition("/")[0] for name in agents if "/" in name}
+    kept = Kept(
+        {label: fitted(path, selected(agents, label), carry.state) for label in sorted(labels)},
+        {name: np.array(x) for name, x in index.get("best", {}).items()},
+    )
+    carry = loop["carry"].replace(state=fitted(path, selected(agents), carry.state))
+    return Snapshot(index["reached"], carry, loop["log"], scores, kept)  # type: ignore[arg-type]
 
 
-def read_agents(path: Path, state: Any) -> Any:
-    """A checkpoint's train states, stacked, in the structure of one `state`."""
+def agent_arrays(snapshot: Snapshot) -> Arrays:
+    """A wave's last agents by their paths, and any kept ones under a label, as `best/updates`."""
+    kept = snapshot.kept.agents.items()
+    labelled = {f"{label}/{name}": x for label, one in kept for name, x in named(one).items()}
+    return named(snapshot.carry.state) | labelled
+
+
+def read_agents(path: Path) -> Arrays:
+    """A checkpoint's `agent_arrays`."""
     if (path / "agents.npz").exists():
-        return _fitted(path, arrays.restore(path / "agents.npz"), state)
-    saved = migrations.stored_arrays(path / "agents")
-    return _fitted(path, migrations.with_same_reward_scale(saved), state)
+        return arrays.restore(path / "agents.npz")
+    return migrations.with_same_reward_scale(migrations.stored_arrays(path / "agents"))
+
+
+def selected(agents: Arrays, label: str = "") -> Arrays:
+    """Of `agent_arrays`, those with a label, or else the last agents'."""
+    split = {name: name.rpartition("/") for name in agents}
+    return {own: agents[name] for name, (its, _, own) in split.items() if its == label}
 
 
 def write_tables(folder: Path, tables: Tables) -> dict[str, int]:
@@ -139,19 +160,21 @@ def _loop(carry: Carry, log: Log) -> dict[str, Any]:
     return {"carry": carry.replace(state=None), "log": log}
 
 
-def _named(tree: Any) -> dict[str, Any]:
+def named(tree: Any) -> dict[str, Any]:
     """A pytree's arrays under their paths, such as `params.0.params.q.bias`."""
-    named: dict[str, Any] = {}
+    found: dict[str, Any] = {}
     for path, x in jax.tree.leaves_with_path(tree):
         name = jax.tree_util.keystr(path, simple=True, separator=".").replace("/", "_") or "state"
-        while name in named:  # the keys "a.b" and "a", then "b", must not overwrite each other
+        while name in found:  # the keys "a.b" and "a", then "b", must not overwrite each other
             name += "'"
-        named[name] = x
-    return {name: x for name, x in named.items() if x.size}
+        found[name] = x
+    return {name: x for name, x in found.items() if x.size}
 
 
-def _fitted(path: Path, saved: Any, like: Any, resizable: str | tuple[()] = ()) -> Any:
-    wanted = _named(like)
+def fitted(path: Any, saved: Arrays, like: Any, resizable: str | tuple[()] = ()) -> Any:
+    """Stacked arrays from `path` in the structure of `like`, if they fit it."""
+    wanted = named(like)
+    saved = migrations.with_todays_weights(saved, wanted)
     for name in saved.keys() | wanted.keys():
         fits = name in saved and name in wanted
         if fits and not is_key(wanted[name]) and not name.startswith(resizable):

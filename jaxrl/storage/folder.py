@@ -10,7 +10,8 @@ import os
 import platform
 import shutil
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ import jax
 import tomli_w
 
 from jaxrl.errors import InputError, StorageError
-from jaxrl.storage import checkpoints
+from jaxrl.storage import arrays, checkpoints
+from jaxrl.storage.arrays import Arrays
 from jaxrl.storage.checkpoints import DamagedError
 from jaxrl.storage.snapshot import Snapshot
 from jaxrl.storage.tables import Tables
 
 FORMAT = 2
-CONFIG, MANIFEST, LOCK = "config.toml", "manifest.json", "lock"
+CONFIG, MANIFEST, LOCK, STARTS = "config.toml", "manifest.json", "lock", "starts.npz"
 KEPT_CHECKPOINTS = 2
 PACKAGES = ("jaxrl", "jax", "jaxlib", "flax", "optax", "gymnax", "numpy")
 
@@ -67,7 +69,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def refuse_existing(folder: Path) -> None:
     """A new experiment needs a folder that is missing or empty."""
-    leftovers = LOCK, MANIFEST + checkpoints.PARTIAL  # of a process killed before it saved anything
+    leftovers = LOCK, STARTS, MANIFEST + checkpoints.PARTIAL  # of a process killed as it began
     with _writing(folder):
         taken = folder.is_file() or any(x.name not in leftovers for x in folder.glob("*"))
     if taken:
@@ -79,6 +81,28 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     with _writing(folder):
         checkpoints.write_text(folder / MANIFEST, json.dumps(manifest))
         checkpoints.write_text(folder / CONFIG, tomli_w.dumps(manifest["experiment"]))
+
+
+def write_starts(folder: Path, starts: Sequence[Arrays]) -> None:
+    """Keep the agents that runs start from, since their source may be gone by a resume."""
+    if starts:
+        with _writing(folder):
+            each = enumerate(starts)
+            arrays.save(
+                folder / STARTS, {f"{i}/{name}": x for i, one in each for name, x in one.items()}
+            )
+
+
+def read_starts(folder: Path, manifest: dict[str, Any]) -> list[Arrays]:
+    """What `write_starts` wrote."""
+    starts: list[Arrays] = [{} for _ in range(manifest.get("starts", 0))]
+    try:
+        for name, x in arrays.restore(folder / STARTS).items() if starts else ():
+            index, _, own = name.partition("/")
+            starts[int(index)][own] = x
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        raise DamagedError(f"{folder / STARTS} is damaged: {error}.") from error
+    return starts
 
 
 def lasting(manifest: dict[str, Any], steps: int) -> dict[str, Any]:

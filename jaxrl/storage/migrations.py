@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxrl.core.spaces import Box, Discrete, Space, zeros
 from jaxrl.envs import declared
 from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
+from jaxrl.loops.log import Log
 from jaxrl.networks.normalization import MOST_MEAN
 from jaxrl.presets import Preset
 from jaxrl.replay.ring import Ring
@@ -51,6 +53,28 @@ def with_joined_ring(saved: Arrays, memory: Any) -> Arrays:
 
     table = packing.pack(jax.tree.map_with_path(field, jax.tree.unflatten(*memory.fields)), 2, np)
     return saved | {f"carry.memory.table.{dtype}": np.asarray(x) for dtype, x in table.items()}
+
+
+def with_log_columns(saved: Arrays, curves: Iterable[str], log: Log) -> Arrays:
+    """Fewer metrics were logged. Those added since have no value at the points so far."""
+    old, columns = saved["log.sums"], list(curves)
+    names = columns[columns.index("episode_length") + 1 : columns.index("eval_return")]
+    unknown = np.where(old[:, :, :1, 3] > 0, np.float32(np.nan), np.zeros_like(old[..., 3]))
+    metrics = [old[..., 4 + names.index(x)] if x in names else unknown for x in log.names]
+    return saved | {"log.sums": np.stack([*np.moveaxis(old[..., :4], -1, 0), *metrics], -1)}
+
+
+def with_todays_weights(saved: Arrays, wanted: dict[str, Any]) -> Arrays:
+    """Optimizers had moments for every variable, and dense layers named Conv had no noise."""
+    runs = len(next(iter(saved.values())))
+    quiet = {x for x in wanted.keys() - saved.keys() if re.search(r"noise_scales\..*\bConv", x)}
+    surplus = {
+        x
+        for x in saved.keys() - wanted.keys()
+        if re.search(r"\.[mn]u\.(\d+\.)?+(?!params|noise)", x)
+    }
+    added = {name: np.zeros((runs, *wanted[name].shape), wanted[name].dtype) for name in quiet}
+    return {name: x for name, x in saved.items() if name not in surplus} | added
 
 
 def with_same_reward_scale(saved: Arrays) -> Arrays:

@@ -10,6 +10,7 @@ from jaxrl.loops.carry import Carry
 from jaxrl.loops.log import Log
 
 Scores = dict[int, dict[str, np.ndarray]]  # by the step of the evaluation; a value for each run
+BEST = "best"
 
 
 class Member(NamedTuple):
@@ -20,6 +21,15 @@ class Member(NamedTuple):
     setting: int  # an index into the plan's settings and setups
 
 
+class Kept(NamedTuple):
+    """Evaluated agents, by their step as text or as `BEST`, and what is known of the best."""
+
+    agents: dict[str, Any]
+    best: dict[
+        str, np.ndarray
+    ]  # `kept_step`, `chosen_by`, and in the end its scores on new episodes
+
+
 class Snapshot(NamedTuple):
     """Arrays have a leading axis of runs, and keys are their raw data."""
 
@@ -27,6 +37,7 @@ class Snapshot(NamedTuple):
     carry: Carry
     log: Log
     scores: Scores
+    kept: Kept
 
 
 def is_key(x: Any) -> bool:

@@ -24,6 +24,10 @@ def tabulate(members: list[Member], snapshot: Snapshot, steps: int) -> Tables:
     """The tables of a wave, whose runs are meant to take `steps`."""
     carry, diverged = snapshot.carry, _diverged(snapshot)
     final = snapshot.scores.get(steps, {"eval_return": np.full(len(members), np.nan)})
+    best = dict(snapshot.kept.best)
+    best.pop("chosen_by", None)
+    kept_step = {"kept_step": best.pop("kept_step").astype(int)} if best else {}
+    final = best or final
     final = {name: np.where(diverged, np.nan, x.astype(float)) for name, x in final.items()}
     runs = {
         "run": [member.run for member in members],
@@ -33,6 +37,7 @@ def tabulate(members: list[Member], snapshot: Snapshot, steps: int) -> Tables:
         "final_return": final.pop("eval_return"),
         "diverged": diverged,
         **final,
+        **kept_step,
     }
     history = np.zeros((0, 0, 2)) if carry.history is None else np.asarray(carry.history, float)
     rows, numbers = np.nonzero(~np.isnan(history[..., 1]))

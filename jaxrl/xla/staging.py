@@ -86,15 +86,18 @@ def _cut(graph: Graph, successor: dict[Value, Value]) -> _Stages:
     carried = [successor[x] for x in moving]
     in_loop = [*graph.needed(carried, early)[0], *filter(_must_stay, graph.operations)]
     made = late & {*moving, *(x for one in in_loop for x in one.outputs)}
-    left: set[Value] = set()
-    for y in ys:  # an output waits until after the loop, unless that would keep something large
-        operations, sources = graph.needed([y], made)
-        touched = late & {*sources, *(x for one in operations for x in one.outputs)}
-        left.update(sources if touched <= small else [y])
+    large = {
+        x
+        for one in graph.operations
+        if not small.issuperset(late & {*one.inputs})
+        for x in one.outputs
+    }
+    # An output waits until after the loop, but for its steps that would keep something large.
+    _, left = graph.needed(ys, made | (late & (large | set(ys) - small)))
 
     _, read = graph.needed([*carried, *left], early, effects=True)
     constant, ahead = [x for x in read if x not in varying], [x for x in read if x in varying]
-    return _Stages(sorted(counters), moving, constant, ahead, sorted(left))
+    return _Stages(sorted(counters), moving, constant, ahead, left)
 
 
 def _counters(graph: Graph, successor: dict[Value, Value], changing: set[Value]) -> set[Value]:

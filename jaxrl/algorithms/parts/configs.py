@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any, ClassVar
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.settings import Settings, setting
+from jaxrl.core.settings import Settings, field_types, setting
 from jaxrl.errors import InputError
 from jaxrl.networks import notation
+from jaxrl.networks.adapters import check_network
 from jaxrl.rules import schedules
 
 
@@ -20,12 +20,22 @@ class Config(Settings):
 
     num_envs: int = setting(8, doc="Parallel environments.", low=1, static=True)
     gamma: float = setting(0.99, doc="The discount.", low=0, high=1)
-    network: nn.Module | None = setting(
+    network: Any = setting(
         None, doc="From observations to features. The default suits the observation.", wiring=True
     )
     rescale_obs: bool = setting(
         False, doc="Map bounded observations to [-1, 1] for the network.", wiring=True
     )
+
+    normalize_obs: bool = setting(
+        False, doc="Standardize observations by their running moments.", wiring=True
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        for name, network in vars(self).items():
+            if name.endswith("network") and field_types(type(self))[name] == (Any,):
+                check_network(name, network)
 
     @property
     def updates_per_call(self) -> int:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.algorithms.parts.configs import Config
+from jaxrl.algorithms.parts.configs import Config, EpsilonConfig
 from jaxrl.core.spaces import Spec
+from jaxrl.networks.optimizers import DEFAULT_RATE, OptimizerConfig
 
 
 class TrainState(struct.PyTreeNode):
@@ -30,6 +31,26 @@ def restart(state: Any) -> Any:
     return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, TrainState))
 
 
+def schedules(spec: Spec, config: Config, step: Any) -> dict[str, Any]:
+    """The learning rate and ε at an environment step, where the config sets them."""
+    values = {"epsilon": config.epsilon(step)} if isinstance(config, EpsilonConfig) else {}
+    if isinstance(config, OptimizerConfig) and not config.has_own_rate:
+        rate = DEFAULT_RATE if config.learning_rate is None else config.learning_rate
+        values["learning_rate"] = rate * config.decay(step)
+    return values
+
+
+def with_metrics(metrics: Any, **more: Any) -> Any:
+    """`metrics` and `more`. They become a dict if their own type has no room for those."""
+    if isinstance(metrics, dict):
+        return {**metrics, **more}
+    return (
+        metrics._replace(**more)
+        if more.keys() <= set(metrics._fields)
+        else {**metrics._asdict(), **more}
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Algorithm:
     """An algorithm's pure functions, with the signatures that `jaxrl.dqn` shows.
@@ -40,6 +61,7 @@ class Algorithm:
         count_updates: From a state to its updates so far. Without it, each call of `update` counts
             as one, or as the minibatch steps that its config asks for.
         restart: From a state to the same with its schedules at their start, for fine-tuning.
+        schedules: From a spec, a config and a step to logged values, such as the learning rate.
         priority: For prioritized replay, the metric that holds each sample's error.
         runs_per_core: From a spec and a config to the runs that `train` vmaps on a CPU core.
     """
@@ -54,6 +76,7 @@ class Algorithm:
     _: dataclasses.KW_ONLY
     count_updates: Callable[[Any], jax.Array] | None = None
     restart: Callable[[Any], Any] = restart
+    schedules: Callable[[Spec, Any, Any], dict[str, Any]] = schedules
     priority: str | None = None
     runs_per_core: Callable[[Spec, Any], int] | None = None
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxrl import rules
+from jaxrl.algorithms.parts import contract
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.algorithms.parts.inputs import check, encoded, example, torso
 from jaxrl.core.settings import setting
@@ -17,9 +17,11 @@ from jaxrl.core.spaces import PyTree, Spec
 from jaxrl.core.transition import Transition, merge_axes
 from jaxrl.errors import InputError
 from jaxrl.networks import optimizers
+from jaxrl.networks.adapters import check_network
 from jaxrl.networks.features import Features, Table, is_finite
 from jaxrl.networks.heads import Head
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.variables import apply
 from jaxrl.xla.control import scan
 
 S = TypeVar("S")
@@ -30,7 +32,7 @@ LANES = 64
 class EstimatorConfig(OptimizerConfig, Config):
     """Tables and linear features take plain SGD steps on `δ²/2`, as in the textbook."""
 
-    network: Features | nn.Module | None = setting(
+    network: Features | Any = setting(
         None,
         doc="Table(), Aggregation(), TileCoding(), Fourier() or a network. "
         "By default a table where there are finitely many states.",
@@ -45,6 +47,18 @@ class EstimatorConfig(OptimizerConfig, Config):
     max_grad_norm: float | None = setting(
         None, doc="For a network: the norm to clip to.", low=1e-12
     )
+
+    def validate(self) -> None:
+        super().validate()
+        if not isinstance(self.network, Features):
+            check_network("network", self.network)
+
+
+def schedules(spec: Spec, config: EstimatorConfig, step: Any) -> dict[str, Any]:
+    """Those of any algorithm, where linear features bring their own default rate."""
+    estimator = Estimator(spec, 1, config)
+    own = {"learning_rate": estimator.step_size(step)} if estimator.is_linear else {}
+    return contract.schedules(spec, config, step) | own
 
 
 def approximator(spec: Spec, config: EstimatorConfig) -> Any:
@@ -84,16 +98,21 @@ class Estimator(NamedTuple):
         if not self.is_linear:
             params = self._network.init(key, example(spec, config))
             return optimizers.learner(params, config)
-        if config.optimizer not in (None, "sgd") or config.max_grad_norm is not None:
+        if (
+            config.optimizer not in (None, "sgd")
+            or config.max_grad_norm is not None
+            or config.normalize_obs
+        ):
             raise InputError(
-                "Tables and linear features use plain SGD: unset optimizer and max_grad_norm."
+                "Tables and linear features use plain SGD: "
+                "unset optimizer, max_grad_norm and normalize_obs."
             )
         return Learner(jnp.zeros((approximator(spec, config).size(spec), outputs)), None)
 
     def values(self, params: PyTree, obs: PyTree) -> jax.Array:
         """`[batch, outputs]`."""
         if not self.is_linear:
-            return jnp.asarray(self._network.apply(params, encoded(self.spec, obs, self.config)))
+            return jnp.asarray(apply(self._network, params, encoded(self.spec, obs, self.config)))
         rows, features = self._active(obs)
         return (params.at[rows].get(mode="promise_in_bounds") * features[..., None]).sum(1)
 
@@ -112,7 +131,14 @@ class Estimator(NamedTuple):
         return rate * self.config.decay(step)
 
     def move_toward(
-        self, learner: Learner, obs: PyTree, action: Any, target: Any, weight: Any, step: Any
+        self,
+        learner: Learner,
+        obs: PyTree,
+        action: Any,
+        target: Any,
+        weight: Any,
+        step: Any,
+        key: Any = None,
     ) -> tuple[Learner, jax.Array]:
         """One semi-gradient step toward a batch of targets, and their TD errors before it."""
         config, weight = self.config, 1.0 if weight is None else weight
@@ -122,8 +148,10 @@ class Estimator(NamedTuple):
             return jnp.mean(weight * error**2) / 2, error
 
         if not self.is_linear:
-            grads, error = jax.grad(loss, has_aux=True)(learner.params, target)
-            moved = optimizers.step(learner, grads, config, step)
+            key = jax.random.key(0) if key is None else key  # for dropout
+            moved, error, _ = optimizers.descend(
+                key, learner, lambda x: loss(x, target), config, step
+            )
             # With nothing to learn from, momentum must not move the weights either.
             return optax.tree.where(jnp.any(weight != 0), moved, learner), error
         # The same gradient, written for the few weights where it is not zero.

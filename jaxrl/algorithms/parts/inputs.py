@@ -8,6 +8,8 @@ import flax.linen as nn
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.core.spaces import PyTree, Spec, batch_shape, encode, zeros
 from jaxrl.errors import InputError
+from jaxrl.networks.adapters import as_module
+from jaxrl.networks.normalization import NormalizerConfig, Standardized
 from jaxrl.networks.torsos import default_network
 
 
@@ -24,7 +26,9 @@ def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
 def torso(spec: Spec, config: Config, chosen: Any = None) -> nn.Module:
     """The `chosen` network, or else the config's, or else the default for these observations."""
     network = next((x for x in (chosen, config.network) if x is not None), None)
-    return default_network(spec) if network is None else network
+    module = default_network(spec) if network is None else as_module(network)
+    is_standardized = config.normalize_obs and not isinstance(config, NormalizerConfig)
+    return Standardized(module) if is_standardized else module
 
 
 def check(spec: Spec, obs: PyTree, config: Config) -> None:

@@ -1,6 +1,6 @@
 """The networks of algorithms that learn a stochastic policy."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.algorithms.parts.inputs import torso
@@ -18,16 +18,17 @@ class PolicyConfig(Config):
         1.0, doc="A Gaussian policy's first spread, where the bounds are -1 and 1.", low=1e-6
     )
     learn_std: bool = setting(True, doc="Learn that spread, or else keep it fixed.", wiring=True)
+    critic_network: Any = setting(None, doc="The critic's torso, if not network.", wiring=True)
     critic_rate_scale: float = setting(
         1.0, doc="The critic's learning rate, as a multiple of the policy's.", low=0
     )
 
 
 def policy_network(spec: Spec, config: PolicyConfig) -> Policy:
-    """From inputs to a distribution over actions."""
+    """From inputs to a distribution over actions, and the features that it came from."""
     return Policy(torso(spec, config), spec.action, config.initial_std, config.learn_std)
 
 
 def value_network(spec: Spec, config: PolicyConfig) -> Head:
     """From inputs to a state value."""
-    return Head(torso(spec, config), 1)
+    return Head(torso(spec, config, config.critic_network), 1)

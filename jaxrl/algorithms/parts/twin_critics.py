@@ -1,28 +1,32 @@
 """Two action-value networks with Polyak targets, as SAC and TD3 share them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from jaxrl.algorithms.parts.configs import ReplayConfig
+from jaxrl.algorithms.parts.contract import with_metrics
 from jaxrl.algorithms.parts.inputs import encoded, example, torso
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree, Spec, zeros
 from jaxrl.core.transition import Transition
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
+from jaxrl.networks.normalization import RewardScaleConfig
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.variables import apply, followed
 
 
-class TwinConfig(OptimizerConfig, ReplayConfig):
+class TwinConfig(RewardScaleConfig, OptimizerConfig, ReplayConfig):
     """For off-policy actor-critics with continuous actions."""
 
     num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
     replay_ratio: float = setting(
         1.0, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
     )
+    critic_network: Any = setting(None, doc="The critic's torso, if not network.", wiring=True)
     tau: float = setting(0.005, doc="The Polyak weight of each target update.", low=0, high=1)
     max_grad_norm: float | None = setting(None, doc="The norm to clip gradients to.", low=1e-12)
 
@@ -45,17 +49,18 @@ class Critics(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """`td_error` is each sample's target minus the critics' mean."""
+    """`td_error` is each sample's target minus the critics' mean. The norm is theirs too."""
 
     loss: jax.Array
     q_value: jax.Array
     td_error: jax.Array
+    gradient_norm: jax.Array | None = None
 
 
 def init(key: jax.Array, spec: Spec, config: TwinConfig) -> Critics:
     """Two fresh networks, with their targets equal to them."""
     inputs = example(spec, config), zeros(spec.action, 1)
-    network = ActionValue(torso(spec, config), spec.bounded_actions)
+    network = ActionValue(torso(spec, config, config.critic_network), spec.bounded_actions)
     params = tuple(network.init(one, *inputs) for one in jax.random.split(key))
     return Critics(optimizers.learner(params, config), jax.tree.map(jnp.copy, params))
 
@@ -64,8 +69,11 @@ def values(
     params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: TwinConfig
 ) -> jax.Array:
     """Each network's `Q(s, a)`, `[networks, batch]`."""
-    network, inputs = ActionValue(torso(spec, config), spec.action), encoded(spec, obs, config)
-    return jnp.stack([network.apply(one, inputs, action) for one in params])
+    network, inputs = (
+        ActionValue(torso(spec, config, config.critic_network), spec.action),
+        encoded(spec, obs, config),
+    )
+    return jnp.stack([apply(network, one, inputs, action) for one in params])
 
 
 def loss(
@@ -78,20 +86,22 @@ def loss(
 
 
 def learn(
+    key: jax.Array,
     critics: Critics,
     spec: Spec,
     batch: Transition,
     target: jax.Array,
     config: TwinConfig,
     step: Any,
-) -> tuple[Critics, Fit]:
-    """One step of both online networks toward `target`."""
-    grads, fit = jax.grad(loss, has_aux=True)(critics.online.params, spec, batch, target, config)
-    return critics._replace(online=optimizers.step(critics.online, grads, config, step)), fit
+    loss: Callable[..., Any],
+) -> tuple[Critics, Any]:
+    """One step of both online networks toward `target`, and the metrics of their `loss`."""
+    online, fit, norm = optimizers.descend(
+        key, critics.online, lambda params: loss(params, spec, batch, target, config), config, step
+    )
+    return critics._replace(online=online), with_metrics(fit, gradient_norm=norm)
 
 
 def sync(critics: Critics, config: TwinConfig) -> Critics:
     """Move the targets toward the online networks."""
-    return critics._replace(
-        target=optax.incremental_update(critics.online.params, critics.target, config.tau)
-    )
+    return critics._replace(target=followed(critics.online.params, critics.target, config.tau))
