@@ -138,7 +138,7 @@ def test_a_staged_scan_moves_out_what_it_may_and_keeps_effects_in_order(impl):
     jax.effects_barrier()
     assert heard == [1, 4, 0, 3, 6] * 2
     inside = loop_of(staged.trace(*arguments).jaxpr)
-    assert {"sin", "sqrt", "pure_callback"} <= inside  # the spread would need all of `large` kept
+    assert {"sin", "square", "pure_callback"} <= inside  # the spread would need all of `large` kept
     assert not {"log", "exp"} & inside
     assert ("random_bits" in inside) == (impl == "rbg")
 

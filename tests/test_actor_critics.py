@@ -62,7 +62,9 @@ def test_lambda_returns_bootstrap_at_a_time_limit_and_stop_at_either_end():
     terminated, truncated = (np.arange(6)[:, None] == time for time in (3, 1))
     rollout = Transition(None, None, np.ones((6, 1), "f4"), None, terminated, truncated)
     next_value = np.float32([4, 8, 12, 16, 20, 24])[:, None]
-    targets = jax.jit(returns.lambda_returns)(rollout, next_value, 0.5, 0.5)
+    targets = jax.jit(returns.lambda_returns)(
+        rollout.reward, rollout.discount(0.5), next_value, rollout.done, 0.5
+    )
     assert_close(np.ravel(targets), np.array([3.25, 5, 4.25, 1, 9.25, 13]))
 
 
@@ -79,7 +81,7 @@ def test_a2c_steps_down_its_losses(trace):
     policy, critic = state.policy.params, state.critic.params
     assert_close(new.policy.params, descended(lambda x: policy_loss(x) - 0.3 * entropy(x), policy))
     assert_close(new.critic.params, descended(value_loss, critic, 2 * RATE))
-    assert_close(tuple(metrics), (policy_loss(policy), value_loss(critic), entropy(policy)))
+    assert_close(metrics[:3], (policy_loss(policy), value_loss(critic), entropy(policy)))
     assert (new.steps, new.updates) == (12, 1)
 
 

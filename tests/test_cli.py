@@ -82,7 +82,7 @@ def test_resume_extends_and_compare_and_plot_span_folders(run):
 
 
 def test_eval_scores_a_saved_policy_and_draws_it(run, monkeypatch):
-    monkeypatch.setattr("jaxrl.analysis.video.MAX_FRAMES", 2)
+    monkeypatch.setattr("jaxrl.envs.video.MAX_FRAMES", 2)
     scores = json.loads(run("eval a --run 4 --episodes 2 --json --gif a.gif").out)
     assert scores["eval_return"] == jaxrl.load("a").evaluate(4, episodes=2)["eval_return"]
     assert scores["eval_discounted"] == scores["eval_return"]  # run 4 has a gamma of 1

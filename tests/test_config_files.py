@@ -6,9 +6,8 @@ import jaxrl
 from jaxrl import InputError
 from jaxrl.algorithms import BUILT_IN, registry
 from jaxrl.cli import train_flags
-from jaxrl.experiment import config_file
+from jaxrl.experiment import config_file, manifests
 from jaxrl.networks import notation
-from jaxrl.storage import folder
 
 FILE = """\
 # Gravité
@@ -104,7 +103,7 @@ def test_none_can_be_a_choice(plan):
     text = 'env = "CartPole-v1"'
     made = plan("reinforce", "--baseline", "none", "--max-grad-norm", "none", text=text)
     assert (made.config.baseline, made.config.max_grad_norm) == ("none", None)
-    assert folder.replan(folder.describe(made), None, None, None).config == made.config
+    assert manifests.replan(manifests.describe(made), None, None, None).config == made.config
     swept = plan("reinforce", "--sweep", "baseline=none,mean", text=text)
     assert [setup.config.baseline for setup in swept.setups] == ["none", "mean"]
 

@@ -67,7 +67,7 @@ def test_a_sac_update(monkeypatch, target_entropy, direction):
 
     assert_close(new.policy.params, descended(policy_loss, policy), 1e-4)
     entropy = -squashed(policy, BATCH.obs, noise)[1].mean()
-    assert_close(metrics[3:], (policy_loss(policy), entropy, alpha), 1e-4)
+    assert_close(metrics[3:6], (policy_loss(policy), entropy, alpha), 1e-4)
     change = new.log_temperature.params - state.log_temperature.params
     assert_close(change, RATE * (2 * target_entropy - entropy), 1e-4)
     assert np.sign(change) == direction

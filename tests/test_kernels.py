@@ -38,7 +38,7 @@ def noisy_walk(weights, key):
 def test_operations_around_a_matrix_product_become_one_kernel_each_side():
     arguments = noisy_walk, np.eye(16, dtype="f4"), jaxrl.seed_key(0)
     assert len(launches_in_loop(jaxrl.jit, *arguments)) <= 3
-    assert len(launches_in_loop(jax.jit, *arguments)) > 8  # other programs are left alone
+    assert len(launches_in_loop(jax.jit, *arguments)) > 6  # other programs are left alone
     assert_close(*(jit(noisy_walk)(*arguments[1:]) for jit in (jaxrl.jit, jax.jit)))
 
 

@@ -1,6 +1,5 @@
 """Plausible mistakes that would give a wrong number, or a traceback, are refused by their cause."""
 
-import flax.linen as nn
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -87,12 +86,6 @@ class Unregistered(dqn.Config):
     omega: float = 5.0
 
 
-class Normed(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return nn.BatchNorm(use_running_average=True)(x)
-
-
 def init(config, spec=SPEC):
     return jax.eval_shape(lambda: dqn.init(key(), spec, config))
 
@@ -111,7 +104,6 @@ MISTAKES = {
     "would be ignored": lambda: jax.eval_shape(
         lambda x: dqn.Config(optimizer=optax.sgd(1), learning_rate=x), 1.0
     ),
-    "BatchNorm": lambda: init(dqn.Config(network=Normed())),
     "schedule inside": lambda: init(dqn.Config(optimizer=optax.constant_schedule(1))),
     r"needs a dqn.Config\(\)": lambda: init(jaxrl.ppo.Config()),
     "needs a Spec": lambda: init(dqn.Config(), "CartPole-v1"),

@@ -136,8 +136,8 @@ def test_a_rehearsal_runs_the_programs_that_train():
 
 def test_a_checkpoint_is_on_the_host_once_and_a_resumed_one_is_let_go(tmp_path):
     config, held = DQN["config"].replace(buffer_size=800_000), []
-    wave_bytes = 3 * 800_000 * 48
-    train(DQN, config=config, seeds=3, steps=100, out=tmp_path)
+    wave_bytes = 2 * 800_000 * 48
+    train(DQN, config=config, seeds=2, steps=100, out=tmp_path)
     tracemalloc.start()  # which sees NumPy's arrays, and not the device's
     try:
         jaxrl.resume(

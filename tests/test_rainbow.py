@@ -54,7 +54,7 @@ def quantile_loss(quantiles, targets):
 
 def test_the_c51_projection():
     head = dqn.q_head(dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2))
-    logits = np.log(np.float32([0.1, 0.2, 0.3, 0.4]))[:, None]
+    logits = np.log(np.float32([0.1, 0.2, 0.3, 0.4]))[:, None].repeat(5, 1)
     reward, discount = np.float32([0, 0.25, 1, -7, 0]), np.float32([1, 0, 1, 1, 0.5])
     expected = [
         [0.1, 0.2, 0.3, 0.4],  # every atom lands on itself
@@ -129,7 +129,7 @@ def test_all_options_combine_with_every_head_and_target(head, target):
 
     new, metrics = jax.eval_shape(act_and_learn, state)
     assert jax.tree.map(np.shape, new) == jax.tree.map(np.shape, state)
-    assert [x.shape for x in metrics] == [(), (), (8,), (8,)]
+    assert [x.shape for x in metrics] == [(), (), (8,), (8,), ()]
 
 
 def test_dense_layers_get_noise_scales_and_convolutions_do_not():
@@ -137,8 +137,7 @@ def test_dense_layers_get_noise_scales_and_convolutions_do_not():
 
     def scales(network):
         config = dqn.Config(network=network, noisy=True)
-        plain = random_state(dqn, spec, config.replace(noisy=False)).params[0]
-        found = jax.jit(noisy.with_scales)(plain, 0.5)[noisy.SCALES]
+        found = jax.jit(lambda: dqn.init(key(), spec, config))().params[0][noisy.NOISE_SCALES]
         return sorted((x.shape, np.unique(x).item()) for x in jax.tree.leaves(found))
 
     ours = [((3,), 0.25), ((4,), 0.125), ((4, 3), 0.25), ((16, 4), 0.125)]
@@ -152,7 +151,7 @@ NOISY = dqn.Config(**LINEAR, noisy=True, loss="mse", epsilon_start=0, epsilon_en
 def test_noise_is_factorised_gaussian():
     params = random_state(dqn, SPEC, NOISY).params[0]
     drawn = jax.jit(jax.vmap(noisy.perturbed, (0, None)))(keys(10_000), params)["params"]["q"]
-    mean, scale = params["params"]["q"], params[noisy.SCALES]["q"]
+    mean, scale = params["params"]["q"], params[noisy.NOISE_SCALES]["q"]
     kernel, bias = ((np.float64(drawn[x]) - mean[x]) / scale[x] for x in ("kernel", "bias"))
     inputs = (kernel @ bias[..., None])[..., 0] / (bias**2).sum(1, keepdims=True)
     assert_close(kernel, inputs[..., None] * bias[:, None], 1e-3)
@@ -177,7 +176,7 @@ def test_a_noisy_update_learns_the_scales_and_perturbs_the_target_too(monkeypatc
     state = random_state(dqn, SPEC, NOISY)
 
     def q(params, obs):
-        mean, scale = params["params"]["q"], params[noisy.SCALES]["q"]
+        mean, scale = params["params"]["q"], params[noisy.NOISE_SCALES]["q"]
         kernel = mean["kernel"] + scale["kernel"] * np.outer([2, -1], [0.5, -3, 1])
         return obs @ kernel + mean["bias"] + scale["bias"] * [0.5, -3, 1]
 
@@ -188,7 +187,7 @@ def test_a_noisy_update_learns_the_scales_and_perturbs_the_target_too(monkeypatc
         return np.mean(BATCH.weight * (target - q(params, BATCH.obs)[ROWS, BATCH.action]) ** 2)
 
     new, _ = jax.jit(lambda k: dqn.update(k, state, BATCH, NOISY))(key())
-    assert slope(loss, state.params[0])[noisy.SCALES]["q"]["kernel"].any()
+    assert slope(loss, state.params[0])[noisy.NOISE_SCALES]["q"]["kernel"].any()
     assert_close(new.params[0], descended(loss, state.params[0]), 1e-4)
 
 

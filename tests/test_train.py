@@ -130,7 +130,7 @@ def test_training_never_copies_the_replay_buffer():
     ("arguments", "message"),
     [
         ({"env": "CartPole-v2"}, "environment 'CartPole-v2'. Did you mean 'CartPole-v1'"),
-        ({"env": probes.TABLE}, r"env must be a name or a gymnax \(env, params\) pair"),
+        ({"env": probes.TABLE}, r"env must be a name, a gymnax \(env, params\) pair"),
         ({"env": "Pendulum-v1"}, "needs discrete actions.*such as CartPole-v1"),
         ({"config": "dqm"}, "algorithm 'dqm'. Did you mean 'dqn'"),
         ({"config": dqn.Config}, r"such as dqn.Config\(\)"),

@@ -304,7 +304,8 @@ def test_pqn_regresses_on_lambda_returns_that_stay_fixed_through_the_epochs():
     new, _ = jax.jit(pqn.update)(key(), state, batch, config)
     assert_close(new.q.params, descended(loss, descended(loss, state.q.params)))
     assert (new.steps, new.updates) == (5, 2)
-    assert pqn.Config().torso(PLANE).layer_norm
+    fresh = jax.eval_shape(lambda: pqn.init(key(), PLANE, pqn.Config()))
+    assert "LayerNorm_0" in fresh.q.params["params"]["torso"]
 
 
 def test_sarsa_needs_the_next_action():

@@ -86,6 +86,14 @@ def test_the_gradient_norm_is_that_before_clipping(limit):
     assert_close(metrics.gradient_norm, optax.tree.norm(step) / RATE, 1e-4)
 
 
+def test_a_sampled_norm_is_that_of_every_sixteenth_update():
+    def norms(limit):
+        config = dqn.Config(**{**LINEAR, "max_grad_norm": limit}, learning_starts=0)
+        return jax.jit(jaxrl.make_train(forever(), config, 8 * 33))(key())[1]["gradient_norm"]
+
+    assert_close(norms(None), np.where(np.arange(33) % 16, np.nan, norms(1e9)))
+
+
 def test_ppos_diagnostics_and_its_limit_on_drift():
     config = ppo.Config(
         **{**LINEAR, "learning_rate": 0}, num_envs=2, rollout_length=2, minibatches=1, target_kl=1.0

@@ -65,5 +65,5 @@ def _described(value: Any) -> str:
 
 
 def _short_name(kind: type) -> str:
-    module = kind.__module__.rpartition(".")[2]
+    module = kind.__module__.removesuffix(".ring").rpartition(".")[2]
     return f"{module}.{kind.__name__}" if kind.__module__.startswith("jaxrl.") else kind.__name__

@@ -5,6 +5,7 @@ import dis
 import functools
 import inspect
 import zlib
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -75,5 +76,6 @@ def _arguments(thing: Any) -> dict[str, Any]:
     return {
         name.lstrip("_"): x
         for name, x in held.items()
-        if name not in changing and (name.lstrip("_") in names or isinstance(x, PLAIN))
+        if name not in changing
+        and (name.lstrip("_") in names or isinstance(x, (*PLAIN, FunctionType)))
     }

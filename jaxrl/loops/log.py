@@ -11,6 +11,7 @@ from jaxrl.loops.carry import OWN_COLUMNS, Carry, Report, episode_sums
 from jaxrl.xla.in_place import put
 
 COUNTERS = ("step", "episodes", "updates")
+SAMPLES = " samples"  # ends the name of a count, for a metric that not every update has
 FEW_POINTS = 256  # comparing with so many is quicker than bisecting them
 
 
@@ -88,7 +89,11 @@ def means(log: Log) -> dict[str, Any]:
         "train_return": mean(total["train_return"], total["episodes"]),
         "episode_length": mean(total["episode_length"], total["episodes"]),
         **{name: mean(total[name], total["episodes"]) for name in log.info},
-        **{name: mean(total[name], total["updates"]) for name in log.names},
+        **{
+            name: mean(total[name], total.get(name + SAMPLES, total["updates"]))
+            for name in log.names
+            if not name.endswith(SAMPLES)
+        },
     }
 
 

@@ -13,8 +13,12 @@ from jaxrl.core.environment import Episodes
 from jaxrl.errors import InputError
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
+from jaxrl.loops.log import SAMPLES
+from jaxrl.networks.optimizers import OptimizerConfig, measuring_if
 from jaxrl.rules import schedules
 from jaxrl.xla.control import repeat, times
+
+NORM_PERIOD = 16  # iterations
 
 
 def pace(setup: Setup) -> Pace:
@@ -88,7 +92,7 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
         batch, index = replay.sample_by_priority(sample_key, ring, config.batch_size, beta, *window)
     else:
         batch = replay.sample(sample_key, ring, config.batch_size, *window)
-    state, made, sums, metrics = learn(update_key, carry, batch, setup)
+    state, made, sums, metrics = _learn_and_measure(update_key, carry, batch, setup)
     if config.prioritized:
         if metrics.get(setup.algorithm.priority) is None:
             raise InputError(
@@ -102,6 +106,20 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
         state = jax.tree.map(lambda new, old: jnp.where(due, new, old), state, carry.state)
         tally = jax.tree.map(lambda x: jnp.where(due, x, 0), tally)
     return carry.replace(state=state, memory=ring), tally
+
+
+def _learn_and_measure(key: jax.Array, carry: Carry, batch: Any, setup: Setup) -> tuple[Any, ...]:
+    """`learn`. Without clipping the gradient norm would cost up to a quarter, so it is sampled."""
+    if not isinstance(setup.config, OptimizerConfig) or setup.config.max_grad_norm is not None:
+        return learn(key, carry, batch, setup)
+    due = carry.iteration % NORM_PERIOD == 0
+    state, made, sums, metrics = learn(
+        key, carry, batch, setup.replace(config=measuring_if(due, setup.config))
+    )
+    if "gradient_norm" in sums:
+        sums["gradient_norm"] = jnp.where(due, sums["gradient_norm"], 0)
+        sums["gradient_norm" + SAMPLES] = jnp.float32(due * made)
+    return state, made, sums, metrics
 
 
 def _schedule(config: ReplayConfig) -> tuple[int, Fraction]:

@@ -1,8 +1,9 @@
 """Gradient steps built from a config's traced values, so that sweeps share one program."""
 
+import copy
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError
 from jaxrl.networks.variables import gradients, weights_of, with_weights
 from jaxrl.rules import schedules
-from jaxrl.xla.platforms import by_platform
+from jaxrl.xla.control import when
 
 DEFAULT_RATE = 1e-3
 OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
@@ -27,6 +28,8 @@ OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 
 class OptimizerConfig(Settings):
     """How gradients become steps."""
+
+    measuring: ClassVar[Any] = True  # see `measuring_if`
 
     optimizer: Literal["adam", "rmsprop", "sgd"] | Any = setting(
         "adam",
@@ -117,17 +120,22 @@ def descend(
     return moved, metrics, norm(grads, config)
 
 
+def measuring_if(due: jax.Array, config: OptimizerConfig) -> OptimizerConfig:
+    """`config`, under which `norm` may give 0 unless it is `due`. That saves a pass over them all.
+
+    This is no setting, so any copy of the config measures always.
+    """
+    marked = copy.copy(config)
+    object.__setattr__(marked, "measuring", due)
+    return marked
+
+
 def norm(grads: PyTree, config: OptimizerConfig) -> jax.Array:
     """The gradients' global norm before clipping, as a diagnostic."""
     grads = jax.lax.stop_gradient(grads)
     if config.max_grad_norm is not None:  # the very sum that clipping needs, so it is free
         return jnp.sqrt(optax.tree.norm(grads, squared=True))
-    leaves = jax.tree.leaves(grads)
-    return jnp.sqrt(
-        by_platform(
-            lambda: sum(jnp.vdot(x, x) for x in leaves), lambda: sum((x * x).sum() for x in leaves)
-        )
-    )
+    return when(config.measuring, lambda: jnp.float32(optax.tree.norm(grads)), jnp.float32(0))
 
 
 def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:

@@ -36,6 +36,9 @@ def find(tree: Tree, fractions: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     Looking the weights up afterwards would make XLA copy the tree before the next `assign`.
     """
+    if len(fractions) == 1:  # XLA would delay the read of one row, and copy the tree for it
+        node, weight = find(tree, jnp.repeat(fractions, 2))
+        return node[:1], weight[:1]
     node, left = jnp.zeros(len(fractions), jnp.int32), fractions * tree[0].sum()
     earlier = np.triu(np.ones((FAN_OUT, FAN_OUT), np.float32), 1)
     for level in tree:

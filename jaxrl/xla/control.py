@@ -109,8 +109,10 @@ def while_any(flags: Callable[[S], jax.Array], body: Callable[[S], S], state: S)
     return by_platform(lambda: loop(body), lambda: loop(block))
 
 
-def when(due: jax.Array, change: Callable[[], S], state: S) -> S:
+def when(due: Any, change: Callable[[], S], state: S) -> S:
     """`change()` if it is `due`, or else `state`. Waiting for the host costs more than the work."""
+    if due is True:
+        return change()
     return by_platform(
         lambda: jax.lax.cond(due, change, lambda: state),
         lambda: optax.tree.where(due, change(), state),
