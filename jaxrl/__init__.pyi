@@ -54,6 +54,7 @@ from .networks.features import Table as Table
 from .networks.features import TileCoding as TileCoding
 from .networks.torsos import MLP as MLP
 from .networks.torsos import ConvNet as ConvNet
+from .networks.variables import weights_of as weights_of
 from .presets import Preset as Preset
 from .presets import preset as preset
 from .runtime.plan import Options as Options

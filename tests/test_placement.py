@@ -14,7 +14,7 @@ from probes import only_on_cpu
 import jaxrl
 from jaxrl import InputError
 from jaxrl.experiment.planning import make_plan
-from jaxrl.runtime import memory, placement, programs
+from jaxrl.runtime import memory, placement, programs, wave
 
 
 @only_on_cpu
@@ -119,6 +119,16 @@ def test_a_resume_names_only_remedies_that_it_has(tmp_path):
             jaxrl.resume(tmp_path, progress=False, **changes)
         assert "Raise" not in str(caught.value) and "Lower" not in str(caught.value)
         assert jaxrl.load(tmp_path).steps == 400
+
+
+@only_on_cpu
+def test_an_accelerators_waves_train_and_resume_as_a_cpus_do(tmp_path, monkeypatch):
+    options = {"seeds": 3, "eval_every": 100, "keep_agents": "best"}
+    expected = train(TABULAR, **options)
+    for module in placement, wave:
+        monkeypatch.setattr(module, "on_cpu", lambda: False)
+    train(TABULAR, steps=100, out=tmp_path, **options)
+    assert_same_result(jaxrl.resume(tmp_path, 200, progress=False), expected)
 
 
 def test_a_rehearsal_runs_the_programs_that_train():

@@ -54,14 +54,37 @@ def test_a_nested_state_counts_updates_keeps_its_own_steps_and_names_no_column_t
 
 def test_a_variant_has_its_parents_presets_and_priorities_but_its_own_defaults():
     class Config(dqn.Config):
-        n_step = 2
+        n_step, learning_rate = 2, dqn.Config.learning_rate
 
     jaxrl.variant("mine", Config, dqn.update)
     mine, parent = (jaxrl.preset(name, "Acrobot-v1").config for name in ("mine", "dqn"))
-    assert (type(mine), vars(mine)) == (Config, vars(parent) | {"n_step": 2})
+    assert (type(mine), vars(mine)) == (Config, vars(parent) | {"n_step": 2, "learning_rate": 1e-3})
     assert registry.find(mine).priority == "priority"
     with pytest.raises(InputError, match="subclass of an algorithm's Config"):
         jaxrl.variant("other", jaxrl.RolloutConfig, dqn.update)
+
+
+@pytest.mark.parametrize("injected", [False, True])
+def test_a_warm_start_restarts_a_schedule_inside_optax(injected):
+    sgd = optax.inject_hyperparams(optax.sgd) if injected else optax.sgd
+    config = a2c.Config(network=jaxrl.MLP(()), optimizer=sgd(optax.linear_schedule(0.1, 0, 1)))
+    run = jaxrl.make_train(forever(), config, 256)
+    spent = jax.jit(run)(key())[0]
+    state = run.advance(run.init(key(), spent), 1)[0].state
+    assert optax.tree.norm(optax.tree.sub(state.critic.params, spent.critic.params)) > 0.01
+
+
+def test_a_loss_can_penalize_weights_and_normalization_is_never_skipped():
+    def proximal(params, state, *rest):
+        gap = optax.tree.sub(*map(jaxrl.weights_of, (params, state.target_params)))
+        return optax.tree.sum(gap), {}
+
+    config = dqn.Config(**LINEAR, normalize_obs=True)
+    state = dqn.init(key(), SPEC, config)
+    new, _ = dqn.update(key(), state, random_batch(SPEC, 2), config, loss=proximal)
+    assert_close(new.params[0]["params"]["q"]["bias"], np.full(2, -RATE))
+    with pytest.raises(InputError, match="would never move"):
+        dqn.apply_gradients(state, state.params, config)
 
 
 def test_another_advantage_estimator_is_what_the_policy_follows():

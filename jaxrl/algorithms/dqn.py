@@ -218,13 +218,19 @@ def update(
 
     grads, params, metrics = gradients(jax.random.fold_in(key, 3), objective, state.params)
     metrics = with_metrics(metrics, gradient_norm=optimizers.norm(grads, config))
-    return apply_gradients(state.replace(params=params), grads, config, batch), metrics
+    return _stepped(state.replace(params=params), grads, config, batch), metrics
 
 
 def apply_gradients(
     state: State, grads: PyTree, config: Config, batch: Transition | None = None
 ) -> State:
     """The second half of `update`, for a loss of your own. c51 fits its range to `batch`."""
+    if config.normalize_obs or config.normalize_rewards or "batch_stats" in state.params[0]:
+        raise InputError("Statistics would never move. Give your loss to dqn.update, as loss=.")
+    return _stepped(state, grads, config, batch)
+
+
+def _stepped(state: State, grads: PyTree, config: Config, batch: Transition | None) -> State:
     if state.value_bound is not None:
         if batch is None:
             raise InputError("Give apply_gradients the batch too, or set value_min and value_max.")

@@ -8,7 +8,7 @@ import jax
 
 from jaxrl.algorithms import registry
 from jaxrl.algorithms.parts.configs import Config
-from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.contract import Algorithm, restart
 from jaxrl.errors import InputError
 
 
@@ -58,5 +58,5 @@ def _extended(parent: Algorithm, own_init: Callable[..., Any]) -> Algorithm:
         act_in_episode=on_agent(parent.act_in_episode, 1),
         value=on_agent(parent.value, 0),
         count_updates=on_agent(parent.count_updates, 0),
-        restart=lambda state: state._replace(agent=parent.restart(state.agent)),
+        restart=lambda state: Extended(parent.restart(state.agent), restart(state.own)),
     )

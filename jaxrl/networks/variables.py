@@ -80,7 +80,7 @@ def observed(key: jax.Array, network: nn.Module, variables: PyTree, inputs: PyTr
 
 
 def weights_of(params: PyTree) -> PyTree:
-    """A pytree of networks without their other variables."""
+    """The weights alone of a state's or a loss's `params`, as for a penalty on their size."""
     return _each_network(lambda x: {name: x[name] for name in WEIGHTS if name in x}, params)
 
 

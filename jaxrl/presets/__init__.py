@@ -60,9 +60,8 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     while (parent := registry.parent_of(owner)) is not None:
         owner = parent
     source, table = _table(algorithm if algorithm in VARIANTS else owner.name, task)
-    for name in [*table]:  # a variant's own defaults stand
-        if getattr(found.Config, name, None) != getattr(owner.Config, name, None):
-            del table[name]
+    own = {name for cls in {*found.Config.__mro__} - {*owner.Config.__mro__} for name in vars(cls)}
+    table = {name: x for name, x in table.items() if name not in own}  # a variant's defaults stand
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
     source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
     config = found.Config(**{**notation.read(table, found.Config), **changes})

@@ -51,9 +51,6 @@ class Wave:
         kept = restored.scores if restored else {}
         self.scores: Scores = {step: kept[step] for step in self._evaluations if step in kept}
         self.kept = restored.kept if restored else Kept({}, {})
-        labels = {BEST, *map(str, self.scores)}
-        agents = {label: x for label, x in self.kept.agents.items() if label in labels}
-        self.kept = self.kept._replace(agents=agents)
 
         shape = plan.shape(setup)
         carry_like, log_like = programs.layout(setup, shape)
@@ -82,14 +79,9 @@ class Wave:
                 batch.carry = jax.tree.map(with_keys, carry_like, put(restored.carry))
             else:
                 ends = _padded(self._log, self._window).ends[0]
-                states = (
-                    None
-                    if starts is None
-                    else jax.tree.map(with_keys, carry_like.state, put(starts))
-                )
-                batch.carry, batch.log = batch.programs.start(
-                    batch.setups, put(seeds), states, ends
-                )
+                like = None if starts is None else carry_like.state
+                arguments = put(seeds), jax.tree.map(with_keys, like, put(starts)), ends
+                batch.carry, batch.log = batch.programs.start(batch.setups, *arguments)
                 self._fetch_log(batch, slice(0, 1))
             jax.block_until_ready(batch.carry)
             return batch
@@ -186,21 +178,18 @@ def _on_host(runs: int, *batches: Any) -> np.ndarray:
     """The batches' first `runs` rows, with no second copy of them all on the way."""
     if len(batches) == 1 and not on_cpu():  # a CPU's arrays are views, which training overwrites
         return _without_keys(batches[0])[:runs]
-    kind, width = (
-        jax.random.key_data(batches[0]) if is_key(batches[0]) else batches[0],
-        len(batches[0]),
-    )
+    first, width = batches[0], len(batches[0])
+    kind = jax.random.key_data(first) if is_key(first) else first
     whole = np.empty((runs, *kind.shape[1:]), kind.dtype)
-    for first, batch in zip(range(0, runs, width), batches, strict=True):
-        whole[first : first + width] = _without_keys(batch)[: runs - first]
+    for row, batch in zip(range(0, runs, width), batches, strict=True):
+        whole[row : row + width] = _without_keys(batch)[: runs - row]
     return whole
 
 
 def _without_keys(x: Any) -> np.ndarray:
     if isinstance(x, jax.Array) and not on_cpu():
-        x = jax.device_put(
-            x, may_alias=True
-        )  # an array keeps its host copy for as long as it lives
+        # A second handle, since an array keeps its host copy for as long as it lives.
+        x = jax.device_put(x, may_alias=True)
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 

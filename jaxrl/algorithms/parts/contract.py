@@ -6,11 +6,15 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
+from optax.schedules._inject import WrappedScheduleState  # of `inject_hyperparams`
 
 from jaxrl.algorithms.parts.configs import Config, EpsilonConfig
 from jaxrl.core.spaces import Spec
 from jaxrl.networks.optimizers import DEFAULT_RATE, OptimizerConfig
+
+OPTAX_CLOCKS = optax.ScaleByScheduleState, WrappedScheduleState
 
 
 class TrainState(struct.PyTreeNode):
@@ -20,15 +24,18 @@ class TrainState(struct.PyTreeNode):
 
 
 def restart(state: Any) -> Any:
-    """`state` with the clocks of every `TrainState` in it at zero, however deeply it lies."""
+    """`state` with the clocks of every `TrainState` and optax schedule in it at zero."""
 
     def restarted(part: Any) -> Any:
+        if isinstance(part, OPTAX_CLOCKS):
+            return part._replace(count=jnp.zeros_like(part.count))
         if not isinstance(part, TrainState):
             return part
         part = jax.tree.map(restart, part, is_leaf=lambda x: x is not part)
         return part.replace(**{name: jnp.zeros_like(getattr(part, name)) for name in part.clocks})
 
-    return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, TrainState))
+    kinds = TrainState, *OPTAX_CLOCKS
+    return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, kinds))
 
 
 def schedules(spec: Spec, config: Config, step: Any) -> dict[str, Any]:
