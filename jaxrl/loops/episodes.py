@@ -22,7 +22,7 @@ class _Play(NamedTuple):
     envs: Envs
     episode: jax.Array  # of each environment; past the batch's last one when it is idle
     batch: Transition
-    last: Episodes  # as each stood after its latest step
+    totals: Any  # each episode's return and `info`, as of its latest step
 
 
 def pace(setup: Setup) -> Pace:
@@ -54,10 +54,11 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
         batch = jax.tree.map(
             lambda all_, x: all_.at[time, episode].set(x, mode="drop"), play.batch, transition
         )
-        last = jax.tree.map(lambda all_, x: all_.at[episode].set(x, mode="drop"), play.last, so_far)
+        now = so_far.returns, so_far.info
+        totals = jax.tree.map(lambda old, x: old.at[episode].set(x, mode="drop"), play.totals, now)
         ended = (episode < count) & so_far.ended
         episode = jnp.where(ended, episode.max() + jnp.cumsum(ended), episode)
-        return play._replace(envs=envs, episode=episode, batch=batch, last=last)
+        return play._replace(envs=envs, episode=episode, batch=batch, totals=totals)
 
     def all_at_once(play: _Play, key: jax.Array) -> _Play:
         """The same where each episode has its own environment, so that nothing is looked up."""
@@ -68,9 +69,10 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
             play.batch,
             masked(transition, busy),
         )
-        last = jax.tree.map(lambda x, old: jnp.where(busy, x.T, old.T).T, so_far, play.last)
+        now = so_far.returns, so_far.info
+        totals = jax.tree.map(lambda old, x: jnp.where(busy, x.T, old.T).T, play.totals, now)
         episode = jnp.where(so_far.ended, count, play.episode)
-        return play._replace(envs=envs, episode=episode, batch=batch, last=last)
+        return play._replace(envs=envs, episode=episode, batch=batch, totals=totals)
 
     def play_step(play: _Play) -> _Play:
         advance = from_the_queue if lanes < count else all_at_once
@@ -81,14 +83,14 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     envs = task.reset(reset_key, lanes, carry.step // lanes)
     _, one_step, so_far = jax.eval_shape(step, key, envs, in_order)
     empty = jax.tree.map(lambda x: jnp.zeros((horizon, count, *x.shape[1:]), x.dtype), one_step)
-    last = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), so_far)
-    play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, last)
+    totals = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:])), (so_far.returns, so_far.info))
+    play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, totals)
     play = while_any(lambda play: play.episode < count, play_step, play)
 
     lengths = play.batch.mask.sum(0)
     state, updates, sums, _ = learn(update_key, carry, play.batch, setup)
     sums["idle_share"] = updates * (1 - lengths.sum() / (play.busy_passes * lanes))
-    episodes = play.last._replace(ended=jnp.ones(count, bool), lengths=lengths)
+    episodes = Episodes(jnp.ones(count, bool), play.totals[0], lengths, play.totals[1])
     return carry.replace(state=state), Report(lengths.sum(), episodes, updates, sums)
 
 
