@@ -4,7 +4,7 @@ An environment that finishes takes the next episode from a queue, so few stand i
 that starts is played to its end, so the batch does not favour short ones.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
