@@ -41,6 +41,7 @@ _EQUINOX = "equinox==0.13.8 jaxtyping==0.3.11 wadler-lindig==0.1.8"
 PINS = {
     "rejax": f"rejax==0.1.3 gymnax==0.0.9 {_DISTRAX}",
     "jaxnasium": f"jaxnasium==0.1.1 {_EQUINOX} {_DISTRAX}",
+    "memorax": f"memorax==1.0.1 flashbax==0.1.3 gymnax==0.0.9 {_DISTRAX}",
     "evosax": "evosax==0.3.2",
 }
 

@@ -28,11 +28,14 @@ from .analysis.report import compare as compare
 from .analysis.result import Result as Result
 from .core.environment import Environment as Environment
 from .core.environment import Step as Step
+from .core.memory import Memory as Memory
 from .core.settings import setting as setting
 from .core.spaces import Box as Box
 from .core.spaces import Discrete as Discrete
-from .core.spaces import Spec as Spec
-from .core.spaces import States as States
+from .core.spaces import MultiBinary as MultiBinary
+from .core.spaces import MultiDiscrete as MultiDiscrete
+from .core.spec import Spec as Spec
+from .core.spec import States as States
 from .core.transition import Transition as Transition
 from .envs import wrappers as wrappers
 from .envs.adapt import env_spec as env_spec
@@ -52,6 +55,7 @@ from .networks.features import Aggregation as Aggregation
 from .networks.features import Fourier as Fourier
 from .networks.features import Table as Table
 from .networks.features import TileCoding as TileCoding
+from .networks.recurrent import Recurrent as Recurrent
 from .networks.torsos import MLP as MLP
 from .networks.torsos import ConvNet as ConvNet
 from .networks.variables import weights_of as weights_of

@@ -15,6 +15,8 @@ def make_config(work: w.Workload) -> Any:
     network = jaxrl.MLP(work.hidden, layer_norm=work.algorithm == "pqn")
     if work.channels:
         network = jaxrl.ConvNet((work.channels,), 3, work.hidden)
+    if work.memory:
+        network = jaxrl.Recurrent(network, work.memory)
     base = {"network": network, "num_envs": work.num_envs}
     adam = dict(base, gamma=w.GAMMA, learning_rate=w.LEARNING_RATE, max_grad_norm=None)
     replay = dict(

@@ -33,6 +33,7 @@ class Workload:
     rollout: int = 1
     hidden: tuple[int, ...] = (64, 64)
     channels: int = 0  # of a first, unpadded 3x3 convolution
+    memory: int = 0  # the size of a GRU after the hidden layers
     warm_up: int = 0  # steps before the first iteration
     batch_size: int = 128
     buffer_size: int = 10_000
@@ -64,6 +65,14 @@ WORKLOADS = {
         batch_size=32, buffer_size=100_000,
     ),
     "ppo": Workload("ppo", "CartPole-v1", _ALL, (300, 16), (40, 16), num_envs=4, rollout=128),
+    "gru-narrow": Workload(
+        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1, 8),
+        num_envs=4, rollout=128, hidden=(128,), memory=128,
+    ),
+    "gru-wide": Workload(
+        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1, 8),
+        num_envs=64, rollout=32, hidden=(64,), memory=64,
+    ),
     "pqn": Workload(
         "pqn", "CartPole-v1", _BOTH, (80, 6), (30, 4), num_envs=32, rollout=64, minibatches=16,
     ),

@@ -5,7 +5,7 @@ the TD error `r + gamma V(s') - V(s)`, and 1 makes it the n-step one, to the rol
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import chex
 import jax
@@ -15,11 +15,15 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import RolloutConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
-from jaxrl.algorithms.parts.inputs import bind, encoded, example
+from jaxrl.algorithms.parts.inputs import bind, completed, encoded, example
 from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
+from jaxrl.algorithms.parts.sequences import memory_functions, with_memory
 from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.masks import with_flags
+from jaxrl.core.memory import Seen, bare, for_network, on_obs
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch, merge_axes
 from jaxrl.errors import InputError
 from jaxrl.networks import normalization, optimizers
@@ -29,6 +33,7 @@ from jaxrl.networks.normalization import (
     NormalizerConfig,
 )
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.recurrent import hidden_after
 from jaxrl.networks.torsos import MLP
 from jaxrl.networks.variables import apply, gradients
 from jaxrl.rules.distributions import Distribution, choose
@@ -36,6 +41,8 @@ from jaxrl.rules.distributions import Distribution, choose
 
 class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
     """A2C's settings."""
+
+    takes_memory: ClassVar[bool] = True
 
     gae_lambda: float = setting(
         0.95, doc="From one-step (0) to n-step (1) advantages.", low=0, high=1
@@ -50,6 +57,10 @@ class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
         super().validate()
         if self.shared_torso and self.critic_network is not None:
             raise InputError("With shared_torso the critic has no torso. Unset critic_network.")
+        if self.shared_torso and self.critic_only:
+            raise InputError(
+                "With shared_torso the critic sees only what the actor does. Unset critic_only."
+            )
 
 
 class State(TrainState):
@@ -81,7 +92,7 @@ class Samples(NamedTuple):
     """A rollout as `[samples, ...]`, with all that the losses hold fixed."""
 
     inputs: PyTree
-    action: jax.Array
+    action: PyTree
     advantage: jax.Array
     target: jax.Array
     weight: jax.Array
@@ -98,7 +109,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         critic_key, features if config.shared_torso else inputs
     )
     policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
-    normalizer = normalization.normalizer(inputs, config)
+    normalizer = normalization.normalizer(bare(inputs), config)
     return State(policy, critic, normalizer, jnp.int32(0), jnp.int32(0), spec)
 
 
@@ -107,13 +118,13 @@ def outputs(
 ) -> tuple[Distribution, jax.Array, jax.Array]:
     """The policy, the values and the policy's features, from both networks' `params`."""
     policy, features = apply(policy_network(spec, config), params[0], inputs)
-    seen = features if config.shared_torso else inputs
+    seen = features if config.shared_torso else for_network(1, inputs)
     return policy, apply(_critic_network(spec, config), params[1], seen)[:, 0], features
 
 
 def distribution(state: State, obs: PyTree, config: Config) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    inputs = _inputs(state, obs, config)
+    inputs = _inputs(state, completed(state.spec, obs, config), config)
     return apply(policy_network(state.spec, config), state.policy.params, inputs)[0]
 
 
@@ -146,9 +157,10 @@ def prepare(
     state: State, batch: Transition, config: Config, advantages: Callable[..., Any] = advantages
 ) -> tuple[Samples, Normalizer]:
     """A rollout's advantages and value targets, and the normalizer once it has seen the rollout."""
-    shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
+    shape = check_batch(batch, state.spec, "time", "env")
+    flat = merge_axes(with_memory(_hidden_after, state, batch, config))
     normalizer = normalization.observe(
-        state.normalizer, encoded(state.spec, flat.obs, config), batch, config
+        state.normalizer, bare(encoded(state.spec, flat.obs, config)), batch, config
     )
     # Observations keep the statistics that they were acted on with.
     values = [_critic(state, obs, config).reshape(shape) for obs in (flat.obs, flat.next_obs)]
@@ -222,7 +234,10 @@ def update(
 
 
 def _inputs(state: State, obs: PyTree, config: Config) -> PyTree:
-    return state.normalizer.standardize(encoded(state.spec, obs, config))
+    def standardized(inputs: PyTree) -> PyTree:
+        return with_flags(state.spec, state.normalizer.standardize(inputs), inputs)
+
+    return on_obs(standardized, encoded(state.spec, obs, config))
 
 
 def _critic_network(spec: Spec, config: Config) -> Head:
@@ -234,4 +249,16 @@ def _critic(state: State, obs: PyTree, config: Config) -> jax.Array:
     return outputs(params, state.spec, _inputs(state, obs, config), config)[1]
 
 
-ALGORITHM = Algorithm("a2c", Config, init, act, update, value)
+def _hidden_after(state: State, seen: Seen, config: Config) -> PyTree:
+    spec, inputs = state.spec, _inputs(state, seen, config)
+    actor = hidden_after(policy_network(spec, config), state.policy.params, inputs)
+    if config.shared_torso:
+        return (actor,)
+    critic = value_network(spec, config)
+    return actor, hidden_after(critic, state.critic.params, for_network(1, inputs))
+
+
+first_memory, remember = memory_functions(_hidden_after)
+ALGORITHM = Algorithm(
+    "a2c", Config, init, act, update, value, first_memory=first_memory, remember=remember
+)

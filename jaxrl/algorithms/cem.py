@@ -4,7 +4,6 @@ Sample candidates from a diagonal Gaussian, score them, and refit it to the best
 `tell` search over any pytree. `init`, `act` and `update` apply them to a policy's weights.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +14,16 @@ from flax import struct
 
 from jaxrl.algorithms.parts.configs import EpisodeConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState
-from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, encoded, example
+from jaxrl.core import masks
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import is_traced, setting
-from jaxrl.core.spaces import Discrete, PyTree, Spec
+from jaxrl.core.spaces import Box, PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_episodes, merge_axes, without_blank_obs
 from jaxrl.errors import InputError
 from jaxrl.networks.heads import Head
+from jaxrl.networks.torsos import columns
 from jaxrl.networks.variables import apply, observed, others_of, weights_of
 from jaxrl.rules import returns, schedules
 
@@ -127,7 +129,8 @@ def act_in_episode(
     """For each observation, the action of the candidate that its episode in the batch scores."""
 
     def one(params: PyTree, obs: PyTree) -> jax.Array:
-        return _actions(params, state, jax.tree.map(lambda x: x[None], obs), config)[0]
+        actions = _actions(params, state, jax.tree.map(lambda x: x[None], obs), config)
+        return jax.tree.map(lambda x: x[0], actions)
 
     params = state.candidates
     if is_traced(episode) or not np.array_equal(episode, np.arange(config.population)):
@@ -160,18 +163,21 @@ def update(
 
 
 def _policy(spec: Spec, config: Config) -> Head:
-    space = spec.action
-    return Head(
-        torso(spec, config), space.n if isinstance(space, Discrete) else math.prod(space.shape)
-    )
+    return Head(actor_torso(spec, config), sum(x.width for x in jax.tree.leaves(spec.action)))
 
 
-def _actions(weights: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:
+def _actions(weights: PyTree, state: State, obs: PyTree, config: Config) -> PyTree:
     spec, params = state.spec, {**weights, **(state.variables or {})}
-    outputs, space = apply(_policy(spec, config), params, encoded(spec, obs, config)), spec.action
-    if isinstance(space, Discrete):
-        return outputs.argmax(-1)
-    return space.from_unit(outputs.reshape(-1, *space.shape))
+    outputs = apply(_policy(spec, config), params, actor_inputs(spec, obs, config))
+
+    def best(space: Any, outputs: jax.Array, mask: Any) -> jax.Array:
+        if isinstance(space, Box):
+            return space.from_unit(outputs.reshape(-1, *space.shape))
+        return space.scores(outputs, mask).argmax(-1)
+
+    spaces, structure = jax.tree.flatten(spec.action)
+    each = columns(outputs, spaces)
+    return jax.tree.unflatten(structure, map(best, spaces, each, masks.of_parts(spec, obs)))
 
 
 ALGORITHM = Algorithm("cem", Config, init, act, update, act_in_episode=act_in_episode)

@@ -15,14 +15,18 @@ import optax
 from flax import struct
 
 from jaxrl import rules
-from jaxrl.algorithms.parts.configs import EpsilonConfig, ReplayConfig
+from jaxrl.algorithms.parts.configs import EpsilonConfig, SequenceConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.q_heads import HeadConfig, first_bound, q_head, widened
+from jaxrl.algorithms.parts.sequences import memory_functions, replayed
 from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.masks import legal, only_legal
+from jaxrl.core.memory import Seen, for_network
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
-from jaxrl.core.transition import Transition, check_batch
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
+from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
 from jaxrl.networks import noisy, optimizers
 from jaxrl.networks.layers import Dense
@@ -34,11 +38,12 @@ from jaxrl.networks.normalization import (
     with_scaled_rewards,
 )
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
+from jaxrl.networks.recurrent import hidden_after
 from jaxrl.networks.torsos import features_of
 from jaxrl.networks.variables import apply, followed, gradients
 
 
-class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, ReplayConfig):
+class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, SequenceConfig):
     """DQN's settings. They combine freely."""
 
     target: Literal["max", "double", "clipped", "two_estimators"] = setting(
@@ -88,7 +93,7 @@ class QNetwork(nn.Module):
     """`[*atoms, batch, actions]` on top of any torso. A scalar head has no `atoms`."""
 
     torso: nn.Module
-    num_actions: int
+    spec: Spec
     dueling: bool
     atoms: tuple[int, ...] = ()
 
@@ -100,8 +105,10 @@ class QNetwork(nn.Module):
             output = Dense(math.prod(self.atoms) * width, name=name)(features)
             return jnp.moveaxis(output.reshape(-1, *self.atoms, width), 0, -2)
 
-        q = layer("q", self.num_actions)
-        return layer("value", 1) + q - q.mean(-1, keepdims=True) if self.dueling else q
+        q = layer("q", self.spec.num_actions)
+        if self.dueling:
+            q = layer("value", 1) + q - q.mean(-1, keepdims=True, where=legal(self.spec, inputs))
+        return only_legal(q, self.spec, inputs)
 
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
@@ -157,9 +164,12 @@ def act(
 
 
 def outputs(params: tuple[PyTree, ...], spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    """Each network's output: `[networks, batch, actions]`, after any axis of atoms."""
+    """Each network's output: `[networks, batch, actions]`, after any axis of atoms.
+
+    Illegal actions have minus infinity.
+    """
     network, inputs = _network(spec, config), encoded(spec, obs, config)
-    return jnp.stack([apply(network, one, inputs) for one in params], -3)
+    return jnp.stack([apply(network, x, for_network(i, inputs)) for i, x in enumerate(params)], -3)
 
 
 def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
@@ -203,8 +213,11 @@ def update(
     td_targets: Callable[..., Any] = td_targets,
     loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
-    """One gradient step on a `[batch, ...]` of transitions, then a target sync if one is due."""
-    check_batch(batch, state.spec, "batch")
+    """One gradient step on a `[batch, ...]` of transitions, then a target sync if one is due.
+
+    With memory the batch is `[time, batch, ...]`, as from `replay.sample_sequences`.
+    """
+    batch = replayed(batch, state.spec, config)
     state, batch = with_scaled_rewards(state, batch, config.gamma)
     choice_key, target_key, loss_key = jax.random.split(key, 3)  # for noisy layers alone
     noised = state.replace(
@@ -246,7 +259,7 @@ def _stepped(state: State, grads: PyTree, config: Config, batch: Transition | No
 
 def _network(spec: Spec, config: Config) -> QNetwork:
     atoms = () if config.head == "scalar" else (config.atoms,)
-    return QNetwork(torso(spec, config), spec.num_actions, config.dueling, atoms)
+    return QNetwork(torso(spec, config), spec, config.dueling, atoms)
 
 
 def _noised(key: jax.Array, params: PyTree, config: Config, amount: Any = 1.0) -> PyTree:
@@ -267,4 +280,22 @@ def _shares(batch: Transition, networks: int, config: Config) -> Any:
     return jnp.arange(2)[:, None] == learner
 
 
-ALGORITHM = Algorithm("dqn", Config, init, act, update, value, priority="priority")
+def _hidden_after(state: State, seen: Seen, config: Config) -> PyTree:
+    network, inputs = _network(state.spec, config), encoded(state.spec, seen, config)
+    return tuple(
+        hidden_after(network, x, for_network(i, inputs)) for i, x in enumerate(state.params)
+    )
+
+
+first_memory, remember = memory_functions(_hidden_after)
+ALGORITHM = Algorithm(
+    "dqn",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    priority="priority",
+    first_memory=first_memory,
+    remember=remember,
+)

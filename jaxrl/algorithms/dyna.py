@@ -5,7 +5,7 @@ then learns from that batch, and from `planning_steps` batches that the model im
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jaxrl import rules
 from jaxrl.algorithms import dqn
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.core import masks
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import Box, PyTree, Spec, zeros
+from jaxrl.core.spaces import Box, PyTree, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
 from jaxrl.networks import normalization, optimizers
@@ -27,13 +29,15 @@ from jaxrl.networks.normalization import (
     Moments,
 )
 from jaxrl.networks.optimizers import Learner
-from jaxrl.networks.torsos import MLP, flatten
+from jaxrl.networks.torsos import MLP, columns, flatten
 from jaxrl.networks.variables import apply
 from jaxrl.xla.control import scan
 
 
 class Config(dqn.Config):
     """DQN's settings, and the model's."""
+
+    takes_memory: ClassVar[bool] = False
 
     planning_steps: int = setting(4, doc="Imagined batches for each real one.", low=1, static=True)
     horizon: int = setting(5, doc="Model steps in an imagined transition.", low=1, static=True)
@@ -82,12 +86,13 @@ class Metrics(NamedTuple):
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh agent and model."""
     spec = bind(spec, config, Config)
-    if not isinstance(spec.obs, Box) or len(spec.obs.shape) != 1 or spec.obs.dtype.kind != "f":
+    entries = jax.tree.leaves(masks.without_mask(spec, spec.obs))
+    if not all(isinstance(x, Box) and len(x.shape) == 1 and x.dtype.kind == "f" for x in entries):
         raise InputError(
             "dyna models vectors of floats. Use dyna_q for finitely many states, or dqn."
         )
     agent_key, model_key = jax.random.split(key)
-    agent, obs = dqn.init(agent_key, spec, config), zeros(spec.obs, 1)
+    agent, obs = dqn.init(agent_key, spec, config), _vector(spec, zeros(spec.obs, 1))
     params = _model(spec, config).init(model_key, jnp.zeros((1, obs.size + spec.num_actions)))
     moments = normalization.init(obs), normalization.init(jnp.zeros((1, obs.size + 1)))
     return State(agent, optimizers.learner(params, config), *moments)
@@ -109,29 +114,33 @@ def value(state: State, obs: PyTree, config: Config) -> jax.Array:
 
 def model_loss(params: PyTree, state: State, batch: Transition, config: Config) -> jax.Array:
     """The squared error of the standardized effect, plus the cross-entropy of termination."""
-    effect, logit = _predict(params, state, batch.obs, batch.action, config)
-    error = effect - (_effect(batch) - state.effect_moments.mean) / state.effect_moments.std
+    spec = state.agent.spec
+    effect, logit = _predict(params, state, _vector(spec, batch.obs), batch.action, config)
+    error = effect - (_effect(spec, batch) - state.effect_moments.mean) / state.effect_moments.std
     ending = optax.sigmoid_binary_cross_entropy(logit, jnp.float32(batch.terminated))
     return jnp.mean(batch.weights * ((error**2).mean(1) + ending))
 
 
-def imagine(key: jax.Array, state: State, start: jax.Array, config: Config) -> Transition:
+def imagine(key: jax.Array, state: State, start: PyTree, config: Config) -> Transition:
     """From real observations: a random action, then greedy ones, for `horizon` model steps."""
     first_key, ending_key = jax.random.split(key)
-    first = state.agent.spec.action.sample(first_key, len(start))
+    spec = state.agent.spec
+    first = masks.uniform(first_key, spec, start)
 
     def step(so_far: tuple[jax.Array, jax.Array], noise: jax.Array) -> tuple[Any, Any]:
         obs, action = so_far
         effect, logit = _predict(state.model.params, state, obs, action, config)
         effect = state.effect_moments.mean + effect * state.effect_moments.std
         obs = obs + effect[:, :-1]
-        action = dqn.q_values(state.agent, obs, config).argmax(-1)
+        action = dqn.q_values(state.agent, _as_obs(spec, obs), config).argmax(-1)
         return (obs, action), (effect[:, -1], noise < jax.nn.sigmoid(logit))
 
-    noise = jax.random.uniform(ending_key, (config.horizon, len(start)))
-    (end, _), (rewards, endings) = scan(step, (jnp.float32(start), first), noise)
+    noise = jax.random.uniform(ending_key, (config.horizon, len(first)))
+    (end, _), (rewards, endings) = scan(step, (_vector(spec, start), first), noise)
     reward, steps = rules.n_step_returns(rewards, endings, config.gamma)
-    return Transition(start, first, reward, end, endings.any(0), jnp.zeros(len(start), bool), steps)
+    return Transition(
+        start, first, reward, _as_obs(spec, end), endings.any(0), jnp.zeros(len(first), bool), steps
+    )
 
 
 @explains_misuse
@@ -148,12 +157,13 @@ def update(
 
     `changes` go to `dqn.update`.
     """
-    check_batch(batch, state.agent.spec, "batch")
+    spec = state.agent.spec
+    check_batch(batch, spec, "batch")
     if batch.steps is not None:
         raise InputError("dyna's model learns from single steps: leave out batch.steps.")
     state = state.replace(
-        obs_moments=normalization.update(state.obs_moments, batch.obs),
-        effect_moments=normalization.update(state.effect_moments, _effect(batch)),
+        obs_moments=normalization.update(state.obs_moments, _vector(spec, batch.obs)),
+        effect_moments=normalization.update(state.effect_moments, _effect(spec, batch)),
     )
     model, fit, _ = optimizers.descend(
         jax.random.fold_in(key, 2),
@@ -181,11 +191,27 @@ def update(
 
 
 def _model(spec: Spec, config: Config) -> Head:
-    return Head(as_module(config.model_network), spec.obs.shape[0] + 2)
+    return Head(
+        as_module(config.model_network), sum(x.width for x in jax.tree.leaves(spec.obs)) + 2
+    )
 
 
-def _effect(batch: Transition) -> jax.Array:
-    return flatten([batch.next_obs - batch.obs, batch.reward])
+def _vector(spec: Spec, obs: PyTree) -> jax.Array:
+    """What the model predicts. That includes any mask, as 0 and 1."""
+    return jnp.float32(flatten(masks.with_flags(spec, obs, obs)))
+
+
+def _as_obs(spec: Spec, vector: jax.Array) -> PyTree:
+    spaces, structure = jax.tree.flatten(spec.obs)
+    each = columns(vector, spaces)
+    obs = jax.tree.unflatten(
+        structure, map(lambda x, space: x.reshape(-1, *space.shape), each, spaces)
+    )
+    return {**obs, masks.MASK: obs[masks.MASK] > 0.5} if masks.is_masked(spec) else obs
+
+
+def _effect(spec: Spec, batch: Transition) -> jax.Array:
+    return flatten([_vector(spec, batch.next_obs) - _vector(spec, batch.obs), batch.reward])
 
 
 def _predict(

@@ -12,14 +12,19 @@ import jax.numpy as jnp
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.parts import tabular_model
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
-from jaxrl.algorithms.parts.contract import Algorithm, own_updates
-from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core, schedules
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.estimators import (
+    DECLARATIONS,
+    EstimatorConfig,
+    Metrics,
+)
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.algorithms.parts.tabular_model import Imagined, Model
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
+from jaxrl.core import masks
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.errors import InputError
 from jaxrl.networks.features import Table
@@ -64,7 +69,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     spec = bind(spec, config, Config)
     table = estimator(spec, config).init(key)
     slots = config.outcomes if config.model == "counts" else 1
-    model = tabular_model.init(len(table.params), spec.num_actions, slots)
+    model = tabular_model.init(len(table.params), spec.num_actions, slots, masks.is_masked(spec))
     return State((table,), jnp.int32(0), jnp.int32(0), spec, model)
 
 
@@ -73,8 +78,9 @@ def plan(key: jax.Array, state: State, config: Config) -> State:
     model, (table,) = state.model, state.estimates
     offered = state.spec.offered_actions(len(model.seen))
     # Dyna-Q+ imagines untried actions too.
+    untried = offered if model.legal is None else offered & model.legal
     imagined = tabular_model.sample(
-        key, model, config.planning_steps, None if config.kappa is None else offered
+        key, model, config.planning_steps, None if config.kappa is None else untried
     )
     if config.kappa is not None:
         untried_for = model.clock - model.last_tried[imagined.state, imagined.action]
@@ -87,6 +93,8 @@ def plan(key: jax.Array, state: State, config: Config) -> State:
         next_q = q.at[end].get(mode="promise_in_bounds")
         if not offered.all():
             next_q = jnp.where(jnp.asarray(offered)[end], next_q, -jnp.inf)
+        if one.next_legal is not None:
+            next_q = jnp.where(one.next_legal, next_q, -jnp.inf)
         target = one.reward + jnp.where(one.terminated, 0, config.gamma) * next_q.max()
         entry = q.at[start, action]
         change = rate * (target - entry.get(mode="promise_in_bounds"))
@@ -113,7 +121,9 @@ def update(
         state, error = q_learning.learn(state, real, config)
         one = jax.tree.map(lambda x: x[0], real)
         start, end = (config.network.row(state.spec, obs) for obs in (one.obs, one.next_obs))
-        seen = Imagined(start, one.action, one.reward, end, one.terminated)
+        legal = [masks.legal(state.spec, obs) for obs in (real.obs, real.next_obs)]
+        legal = jax.tree.map(lambda x: x[0], legal)
+        seen = Imagined(start, one.action, one.reward, end, one.terminated, *legal)
         model = tabular_model.observe(model_key, state.model, seen, config.model != "counts")
         state = state.replace(model=model, steps=state.steps + 1)
         return plan(plan_key, state, config) if config.planning_steps else state, error
@@ -123,14 +133,4 @@ def update(
     )
 
 
-ALGORITHM = Algorithm(
-    "dyna_q",
-    Config,
-    init,
-    act,
-    update,
-    value,
-    count_updates=own_updates,
-    schedules=schedules,
-    runs_per_core=runs_per_core,
-)
+ALGORITHM = Algorithm("dyna_q", Config, init, act, update, value, **DECLARATIONS)

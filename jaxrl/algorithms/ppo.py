@@ -19,15 +19,18 @@ from jaxrl.algorithms.a2c import (
     State,
     advantages,
     distribution,
+    first_memory,
     init,
     outputs,
+    remember,
     value,
 )
 from jaxrl.algorithms.parts.contract import Algorithm, own_updates
 from jaxrl.algorithms.parts.minibatches import MinibatchConfig, run_epochs
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
 from jaxrl.rules.distributions import choose
@@ -39,9 +42,11 @@ __all__ = [
     "act",
     "advantages",
     "distribution",
+    "first_memory",
     "init",
     "loss",
     "outputs",
+    "remember",
     "update",
     "value",
 ]
@@ -115,4 +120,14 @@ def update(
     return state.replace(normalizer=normalizer, steps=state.steps + batch.reward.size), metrics
 
 
-ALGORITHM = Algorithm("ppo", Config, init, act, update, value, count_updates=own_updates)
+ALGORITHM = Algorithm(
+    "ppo",
+    Config,
+    init,
+    act,
+    update,
+    value,
+    count_updates=own_updates,
+    first_memory=first_memory,
+    remember=remember,
+)

@@ -5,7 +5,7 @@ target network.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,13 @@ from jaxrl.algorithms.parts.configs import EpsilonConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
 from jaxrl.algorithms.parts.minibatches import MinibatchConfig, run_epochs
+from jaxrl.algorithms.parts.sequences import memory_functions, with_memory
 from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.masks import only_legal
+from jaxrl.core.memory import Seen
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch, merge_axes
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import Head
@@ -30,13 +34,16 @@ from jaxrl.networks.normalization import (
     with_scaled_rewards,
 )
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
-from jaxrl.networks.torsos import default_network
+from jaxrl.networks.recurrent import hidden_after
 from jaxrl.networks.variables import apply
 from jaxrl.xla.control import each
 
 
 class Config(EpsilonConfig, RewardScaleConfig, OptimizerConfig, MinibatchConfig):
     """PQN's settings. The default network has layer normalization, and your own should too."""
+
+    takes_memory: ClassVar[bool] = True
+    default_layer_norm: ClassVar[bool] = True
 
     num_envs: int = setting(32, doc="Parallel environments.", low=1, static=True)
     td_lambda: float = setting(0.65, doc="The λ of Q(λ); 0 is one-step Q-learning.", low=0, high=1)
@@ -73,7 +80,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 @explains_misuse
 def q_values(state: State, obs: PyTree, config: Config) -> jax.Array:
-    """Action values, `[batch, actions]`."""
+    """Action values, `[batch, actions]`. Illegal actions have minus infinity."""
     return _q(state.q.params, state.spec, obs, config) * reward_scale(state.reward_moments)
 
 
@@ -112,7 +119,9 @@ def update(
     loss: Callable[..., Any] = loss,
 ) -> tuple[State, Metrics]:
     """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
-    shape, flat = check_batch(batch, state.spec, "time", "env"), merge_axes(batch)
+    shape = check_batch(batch, state.spec, "time", "env")
+    batch = with_memory(_hidden_after, state, batch, config)
+    flat = merge_axes(batch)
     state, batch = with_scaled_rewards(state, batch, config.gamma)
     next_value = each(
         lambda obs: _q(state.q.params, state.spec, obs, config).max(-1),
@@ -140,12 +149,19 @@ def update(
 
 
 def _network(spec: Spec, config: Config) -> Head:
-    default = default_network(spec).clone(layer_norm=True) if config.network is None else None
-    return Head(torso(spec, config, default), spec.num_actions)
+    return Head(torso(spec, config), spec.num_actions)
 
 
 def _q(params: PyTree, spec: Spec, obs: PyTree, config: Config) -> jax.Array:
-    return apply(_network(spec, config), params, encoded(spec, obs, config))
+    return only_legal(apply(_network(spec, config), params, encoded(spec, obs, config)), spec, obs)
 
 
-ALGORITHM = Algorithm("pqn", Config, init, act, update, value)
+def _hidden_after(state: State, seen: Seen, config: Config) -> PyTree:
+    inputs = encoded(state.spec, seen, config)
+    return (hidden_after(_network(state.spec, config), state.q.params, inputs),)
+
+
+first_memory, remember = memory_functions(_hidden_after)
+ALGORITHM = Algorithm(
+    "pqn", Config, init, act, update, value, first_memory=first_memory, remember=remember
+)

@@ -13,12 +13,18 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpisodeConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
-from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig, runs_per_core, schedules
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
+from jaxrl.algorithms.parts.estimators import (
+    DECLARATIONS,
+    Estimator,
+    EstimatorConfig,
+)
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.core.arguments import explains_misuse
+from jaxrl.core.masks import uniform
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import Discrete, PyTree, Spec, batch_shape
+from jaxrl.core.spaces import Box, Combinations, Discrete, PyTree, batch_shape
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_episodes
 from jaxrl.errors import InputError
 from jaxrl.networks.optimizers import Learner
@@ -76,8 +82,9 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         given = getattr(config, name)
         if given is not None and not (isinstance(spec.obs, Discrete) and spec.obs.n == len(given)):
             raise InputError(f"{name} needs a number for each state of a Discrete observation.")
-    if config.policy is None and not isinstance(spec.action, Discrete):
-        spec.bounded_actions  # noqa: B018  (a uniform policy needs bounds)
+    boxes = [x for x in jax.tree.leaves(spec.action) if isinstance(x, Box)]
+    if config.policy is None and not all(box.bounded.all() for box in boxes):
+        raise InputError("A uniform policy needs actions with finite bounds. Give a policy.")
     return State(Estimator(spec, 1, config).init(key), jnp.int32(0), spec)
 
 
@@ -94,12 +101,18 @@ def act(
     """The actions of the policy under evaluation, which never changes."""
     (count,) = batch_shape("obs", state.spec.obs, obs, ("batch",))
     if config.policy is None:
-        return state.spec.action.sample(key, count), None
+        return uniform(key, state.spec, obs), None
     actions = jax.vmap(config.policy)(jax.random.split(key, count), obs)
-    space = state.spec.action
-    return jnp.int32(actions) - space.start if isinstance(space, Discrete) else jnp.float32(
-        actions
-    ), None
+
+    def from_zero(space: Any, x: Any) -> jax.Array:
+        if isinstance(space, Box):
+            return jnp.float32(x)
+        if isinstance(space, Combinations):
+            parts = from_zero(space.parts, x).reshape(count, -1).T
+            return jnp.ravel_multi_index(tuple(parts), space.parts.counts, "clip")
+        return jnp.int32(x) - np.reshape(space.start, space.shape)
+
+    return jax.tree.map(from_zero, state.spec.action, actions), None
 
 
 def value_error(state: State, config: Config) -> jax.Array:
@@ -157,14 +170,4 @@ def update(
     return state, Metrics(total / lengths.sum(), error)
 
 
-ALGORITHM = Algorithm(
-    "prediction",
-    Config,
-    init,
-    act,
-    update,
-    value,
-    count_updates=own_updates,
-    schedules=schedules,
-    runs_per_core=runs_per_core,
-)
+ALGORITHM = Algorithm("prediction", Config, init, act, update, value, **DECLARATIONS)

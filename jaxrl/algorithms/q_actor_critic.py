@@ -17,7 +17,8 @@ from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network
 from jaxrl.algorithms.reinforce import State, act, distribution
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import Box, PyTree, Spec, zeros
+from jaxrl.core.spaces import Box, PyTree, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch, merge_axes, next_actions
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
@@ -54,7 +55,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
     policy_key, critic_key = jax.random.split(key)
     inputs = example(spec, config)
     policy = policy_network(spec, config).init(policy_key, inputs)
-    critic = ActionValue(torso(spec, config, config.critic_network), spec.action).init(
+    critic = ActionValue(torso(spec, config, config.critic_network), spec).init(
         critic_key, inputs, zeros(spec.action, 1)
     )
     policy, critic = (optimizers.learner(params, config) for params in (policy, critic))
@@ -65,7 +66,7 @@ def action_values(
     params: PyTree, spec: Spec, obs: PyTree, action: jax.Array, config: Config
 ) -> jax.Array:
     """`Q(s, a)` for a batch. An action beyond its bounds has the value of the bound."""
-    critic = ActionValue(torso(spec, config, config.critic_network), spec.action)
+    critic = ActionValue(torso(spec, config, config.critic_network), spec)
     action = spec.action.applied(action) if isinstance(spec.action, Box) else action
     return apply(critic, params, encoded(spec, obs, config), action)
 
@@ -99,7 +100,9 @@ def update(
     flat = merge_axes(batch)
     # After a time limit no action is taken, so a sample from the policy stands in.
     stand_in, _ = act(key, state, flat.next_obs, config)
-    next_action = jax.vmap(jnp.where)(flat.done, stand_in, next_actions(flat))
+    next_action = jax.tree.map(
+        lambda *x: jax.vmap(jnp.where)(flat.done, *x), stand_in, next_actions(flat)
+    )
     q = action_values(state.critic.params, spec, flat.obs, flat.action, config)
     next_q = action_values(state.critic.params, spec, flat.next_obs, next_action, config)
     target = rules.lambda_returns(

@@ -12,18 +12,18 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState, own_updates
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.estimators import (
+    DECLARATIONS,
     Estimator,
     EstimatorConfig,
     Metrics,
-    runs_per_core,
-    schedules,
 )
 from jaxrl.algorithms.parts.inputs import bind
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.networks.optimizers import Learner
 
@@ -120,14 +120,4 @@ def _each_q(state: State, obs: PyTree, config: EstimatorConfig) -> jax.Array:
     return jnp.stack([q.action_values(estimate.params, obs) for estimate in state.estimates])
 
 
-ALGORITHM = Algorithm(
-    "q_learning",
-    Config,
-    init,
-    act,
-    update,
-    value,
-    count_updates=own_updates,
-    schedules=schedules,
-    runs_per_core=runs_per_core,
-)
+ALGORITHM = Algorithm("q_learning", Config, init, act, update, value, **DECLARATIONS)

@@ -30,10 +30,8 @@ def register(algorithm: Algorithm) -> None:
         raise InputError(f"Name your algorithm like a Python module, not {algorithm.name!r}.")
     parent = parent_of(algorithm)
     if parent is not None:  # what describes a state holds only for the same kind of state
-        names = [
-            "priority",
-            *(("count_updates", "runs_per_core") if parent.init is algorithm.init else ()),
-        ]
+        of_state = "count_updates", "runs_per_core", "first_memory", "remember"
+        names = ["priority", *(of_state if parent.init is algorithm.init else ())]
         unset = {name: getattr(parent, name) for name in names if getattr(algorithm, name) is None}
         algorithm = dataclasses.replace(algorithm, **unset)
     _registered[algorithm.name] = algorithm

@@ -15,11 +15,12 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import EpisodeConfig
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState
-from jaxrl.algorithms.parts.inputs import bind, encoded, example
+from jaxrl.algorithms.parts.inputs import actor_inputs, bind, encoded, example
 from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_episodes, merge_axes, without_blank_obs
 from jaxrl.errors import InputError
 from jaxrl.networks import optimizers
@@ -86,7 +87,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
 
 def distribution(params: PyTree, spec: Spec, obs: PyTree, config: PolicyConfig) -> Distribution:
     """The policy's distribution over actions for a batch of observations."""
-    return apply(policy_network(spec, config), params, encoded(spec, obs, config))[0]
+    return apply(policy_network(spec, config), params, actor_inputs(spec, obs, config))[0]
 
 
 @explains_misuse

@@ -15,12 +15,13 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts import twin_critics
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
-from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, example
 from jaxrl.algorithms.parts.twin_critics import Critics, Fit, TwinConfig
 from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import Head
@@ -101,7 +102,7 @@ def sample(
 ) -> tuple[jax.Array, jax.Array]:
     """Actions within the bounds, differentiable in `params`, and their log-probabilities."""
     mean, log_std = jnp.split(
-        apply(_network(spec, config), params, encoded(spec, obs, config)), 2, -1
+        apply(_network(spec, config), params, actor_inputs(spec, obs, config)), 2, -1
     )
     gaussian = Gaussian(mean, jnp.clip(log_std, *LOG_STD_RANGE))
     u = choose(key, gaussian, greedy)
@@ -179,7 +180,7 @@ def update(
 
 
 def _network(spec: Spec, config: Config) -> Head:
-    return Head(torso(spec, config), 2 * math.prod(spec.bounded_actions.shape))
+    return Head(actor_torso(spec, config), 2 * math.prod(spec.bounded_actions.shape))
 
 
 ALGORITHM = Algorithm("sac", Config, init, act, update, priority="td_error")

@@ -12,13 +12,18 @@ import jax.numpy as jnp
 from jaxrl import rules
 from jaxrl.algorithms import q_learning
 from jaxrl.algorithms.parts.configs import EpsilonConfig, OnlineConfig
-from jaxrl.algorithms.parts.contract import Algorithm, own_updates
-from jaxrl.algorithms.parts.estimators import EstimatorConfig, Metrics, runs_per_core, schedules
+from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.estimators import (
+    DECLARATIONS,
+    EstimatorConfig,
+    Metrics,
+)
 from jaxrl.algorithms.parts.inputs import bind
+from jaxrl.algorithms.parts.sequences import n_step_transitions
 from jaxrl.algorithms.q_learning import act, estimator, q_values, value
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, blank, check_batch, next_actions
 from jaxrl.errors import InputError
 
@@ -104,26 +109,8 @@ def _complete(
         weight=jnp.broadcast_to(batch.weights, (time, envs)), extras=None, mask=None
     )
     steps = jax.tree.map(joined, waiting, batch)
-    windows = jnp.arange(config.n_step)[:, None] + jnp.arange(time)
-    reward, length = rules.n_step_returns(steps.reward[windows], steps.done[windows], config.gamma)
-    first = jax.tree.map(lambda x: x[:time], steps)
-    last = jax.tree.map(
-        lambda x: x[jnp.arange(time)[:, None] + length - 1, jnp.arange(envs)], steps
-    )
-    complete = last.replace(
-        obs=first.obs, action=first.action, weight=first.weight, reward=reward, steps=length
-    )
+    complete, _ = n_step_transitions(steps, config.n_step, config.gamma)
     return complete, jax.tree.map(lambda x: x[time:], steps)
 
 
-ALGORITHM = Algorithm(
-    "sarsa",
-    Config,
-    init,
-    act,
-    update,
-    value,
-    count_updates=own_updates,
-    schedules=schedules,
-    runs_per_core=runs_per_core,
-)
+ALGORITHM = Algorithm("sarsa", Config, init, act, update, value, **DECLARATIONS)

@@ -15,13 +15,14 @@ from flax import struct
 from jaxrl import rules
 from jaxrl.algorithms.parts import twin_critics
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState
-from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
+from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, example
 from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
 from jaxrl.algorithms.parts.twin_critics import Fit as Metrics
 from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, check_batch
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import NEAR_ZERO, Head
@@ -88,7 +89,7 @@ def actions(
     params: PyTree, spec: Spec, obs: PyTree, config: Config, noise: Any = None
 ) -> jax.Array:
     """The actor's actions, plus any `noise`, within the bounds."""
-    unit = jnp.tanh(apply(_network(spec, config), params, encoded(spec, obs, config)))
+    unit = jnp.tanh(apply(_network(spec, config), params, actor_inputs(spec, obs, config)))
     unit = unit.reshape(-1, *spec.action.shape)
     return spec.bounded_actions.from_unit(unit if noise is None else jnp.clip(unit + noise, -1, 1))
 
@@ -162,7 +163,7 @@ def update(
 
 
 def _network(spec: Spec, config: Config) -> Head:
-    return Head(torso(spec, config), math.prod(spec.bounded_actions.shape), NEAR_ZERO)
+    return Head(actor_torso(spec, config), math.prod(spec.bounded_actions.shape), NEAR_ZERO)
 
 
 def _first_q(params: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:

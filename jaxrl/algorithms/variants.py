@@ -58,5 +58,7 @@ def _extended(parent: Algorithm, own_init: Callable[..., Any]) -> Algorithm:
         act_in_episode=on_agent(parent.act_in_episode, 1),
         value=on_agent(parent.value, 0),
         count_updates=on_agent(parent.count_updates, 0),
+        first_memory=on_agent(parent.first_memory, 0),
+        remember=on_agent(parent.remember, 0),
         restart=lambda state: Extended(parent.restart(state.agent), restart(state.own)),
     )

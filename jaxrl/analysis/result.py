@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.analysis import exported
 from jaxrl.analysis.record import Record
 from jaxrl.analysis.report import summary
 from jaxrl.core.settings import checked_flag, checked_number
@@ -92,18 +93,17 @@ class Result(Record):
             )
         return {name: x[runs.index(run)][None] for name, x in found.items()}
 
-    def policy(self, run: int = 0, greedy: bool | None = None) -> Callable[[jax.Array, Any], Any]:
-        """A run's policy, a pure function `(key, one observation) -> action`, as it was scored."""
-        setup, state, step = self.setup(run), self.state(run), self._steps_of(run)
-        greedy = self._greedy(greedy)
+    def policy(self, run: int = 0, greedy: bool | None = None) -> Callable[..., Any]:
+        """A run's policy, a pure function `(key, one observation) -> action`, as it was scored.
 
-        def policy(key: jax.Array, obs: Any) -> jax.Array:
-            spec = setup.task.spec
-            batch = jax.tree.map(lambda _, x: jnp.asarray(x)[None], spec.obs, obs)
-            actions, _ = Actor(setup, state, greedy).choose(key, batch, step)
-            return setup.task.applied(actions[0])
+        A recurrent one is `(key, observation, memory, reward) -> (action, memory)`, where `reward`
+        came with the observation, and is needed only under `previous_reward`.
+        """
+        return exported.policy(self._actor(run, greedy), self._steps_of(run))
 
-        return policy
+    def first_memory(self, run: int = 0) -> tuple[jax.Array, ...]:
+        """What a recurrent `policy` starts each episode with."""
+        return exported.first_memory(self._actor(run, None))
 
     def evaluate(
         self, run: int = 0, episodes: int = 100, seed: int = 0, greedy: bool | None = None
@@ -126,7 +126,7 @@ class Result(Record):
         """Save one episode of a run's policy as an animation."""
         from jaxrl.envs.video import save_gif
 
-        save_gif(path, self.setup(run).task, self.policy(run, greedy), programs.seed_key(seed))
+        save_gif(path, self._actor(run, greedy), self._steps_of(run), programs.seed_key(seed))
 
     def summary(self) -> str:
         """The scores, how they were measured, and the speed."""
@@ -137,6 +137,9 @@ class Result(Record):
         from jaxrl.analysis.plots import plot  # matplotlib is slow to import
 
         return plot({"": self}, path, **options)
+
+    def _actor(self, run: int, greedy: bool | None) -> Actor:
+        return Actor(self.setup(run), self.state(run), self._greedy(greedy))
 
     def _check_run(self, run: int) -> None:
         if checked_number("run", run, int, low=0) not in self.runs["run"].to_numpy():

@@ -7,7 +7,7 @@ import jax
 
 from jaxrl.algorithms import dqn
 from jaxrl.algorithms.parts.inputs import example, torso
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.networks.layers import Conv, Dense
 from jaxrl.networks.torsos import MLP, ConvNet
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from jaxrl.core.settings import Settings
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl.core.spaces import PyTree, Spec, zeros
+from jaxrl.core.spaces import PyTree, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
 from jaxrl.errors import unknown
 
@@ -33,12 +34,13 @@ class Step(NamedTuple):
 
 
 class Envs(NamedTuple):
-    """Parallel environments, each partway through an episode."""
+    """Parallel environments, each partway through an episode, and a recurrent agent's `memory`."""
 
     obs: PyTree
     state: PyTree
     episode_return: jax.Array
     episode_length: jax.Array
+    memory: Any = None
 
 
 class Episodes(NamedTuple):
@@ -83,7 +85,7 @@ class Environment(struct.PyTreeNode):
         """The observations and states of `count` fresh episodes, after `clock` steps of each."""
         raise NotImplementedError
 
-    def advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> Step:
+    def advance(self, key: jax.Array, state: PyTree, action: PyTree) -> Step:
         """One step of every environment."""
         raise NotImplementedError
 
@@ -91,9 +93,9 @@ class Environment(struct.PyTreeNode):
         """The same environment under other parameters, which may be traced."""
         return self.replace(params=params)
 
-    def applied(self, action: Any) -> jax.Array:
+    def applied(self, action: Any) -> PyTree:
         """An agent's actions as `advance` receives them."""
-        return self.spec.action.applied(action)
+        return self.spec.applied(action)
 
     def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
         """`begin`, with the episodes' running totals."""
@@ -105,7 +107,7 @@ class Environment(struct.PyTreeNode):
         step = self.advance(key, envs.state, self.applied(action))
 
         def per_env(x: Any, dtype: Any = jnp.float32) -> jax.Array:
-            return jnp.asarray(x, dtype).reshape(len(action))
+            return jnp.asarray(x, dtype).reshape(len(envs.episode_return))
 
         flags = per_env(step.terminated, bool), per_env(step.truncated, bool)
         transition = Transition(

@@ -186,7 +186,7 @@ def _checked(field: dataclasses.Field[Any], types: tuple[Any, ...], value: Any) 
         texts = value.split(",") if isinstance(value, str) else value
         if not isinstance(texts, list | tuple) or not all(isinstance(x, str) for x in texts):
             raise InputError(f"{name} must be a list of names, not {value!r}.")
-        return tuple(text.strip() for text in texts)
+        return tuple(filter(None, map(str.strip, texts)))
     if typing.get_origin(types[0]) is tuple:
         if isinstance(value, str) or not np.iterable(value):
             raise InputError(f"{name} must be a list of numbers, not {value!r}.")

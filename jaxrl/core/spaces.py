@@ -1,7 +1,8 @@
 """What an agent sees and does. Spaces are hashable, so states can hold them statically."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -38,6 +39,93 @@ class Discrete:
     def applied(self, action: Any) -> jax.Array:
         """An agent's actions as the environment receives them."""
         return jnp.asarray(action, jnp.int32) + self.start
+
+    @property
+    def width(self) -> int:
+        """How many outputs a network needs to choose one."""
+        return self.n
+
+    @property
+    def mask_shapes(self) -> list[tuple[int, ...]]:
+        """Those that one observation's `action_mask` may have."""
+        return [(self.n,)]
+
+    def legal(self, mask: jax.Array) -> jax.Array:
+        """A batch of masks as `[batch, n]` flags."""
+        return _some_or_all(mask != 0)
+
+    def scores(self, outputs: jax.Array, mask: Any = None) -> jax.Array:
+        """`[batch, width]` outputs, with minus infinity for illegal choices."""
+        return outputs if mask is None else jnp.where(self.legal(mask), outputs, -jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class MultiDiscrete:
+    """An action of several parts, each with so many choices. `act` numbers them from 0.
+
+    Attributes:
+        start: What the environment calls each part's first choice.
+        received: The dtype that it gets them in.
+    """
+
+    counts: tuple[int, ...]
+    shape: tuple[int, ...]
+    start: tuple[int, ...]
+    received: np.dtype[Any]
+    dtype = np.dtype(np.int32)
+
+    def __init__(self, counts: Any, start: Any = 0, received: Any = np.int32) -> None:
+        if not np.ndim(counts) or not np.size(counts):
+            raise InputError(f"MultiDiscrete takes a list of counts, as [3, 4], not {counts!r}.")
+        each = np.ravel(counts).tolist()
+        vars(self).update(
+            counts=tuple(checked_number("A count of MultiDiscrete", n, int, low=1) for n in each),
+            shape=np.shape(counts),
+            start=tuple(np.broadcast_to(start, np.shape(counts)).ravel().tolist()),
+            received=np.dtype(jax.dtypes.canonicalize_dtype(received)),
+        )
+
+    def sample(self, key: jax.Array, count: int) -> jax.Array:
+        """`count` uniform actions."""
+        return jax.random.randint(key, (count, *self.shape), 0, np.reshape(self.counts, self.shape))
+
+    def applied(self, action: Any) -> jax.Array:
+        """An agent's actions as the environment receives them."""
+        return jnp.asarray(action + np.reshape(self.start, self.shape), self.received)
+
+    @property
+    def width(self) -> int:
+        """How many outputs a network needs to choose one."""
+        return sum(self.counts)
+
+    @property
+    def mask_shapes(self) -> list[tuple[int, ...]]:
+        """An `action_mask` lists each part's flags in turn."""
+        return [(self.width,)]
+
+    def scores(self, outputs: jax.Array, mask: Any = None) -> jax.Array:
+        """`[batch, *shape, choices]`, with minus infinity for illegal choices and for padding."""
+        counts, choices = np.array(self.counts)[:, None], np.arange(max(self.counts))
+        real = choices < counts
+        places = np.where(real, counts.cumsum(0) - counts + choices, 0)
+
+        def by_part(x: jax.Array) -> jax.Array:
+            return x.reshape(len(x), *real.shape) if real.all() else x[:, places]
+
+        legal = real if mask is None else _some_or_all(by_part(mask != 0) & real) & real
+        return jnp.where(legal, by_part(outputs), -jnp.inf).reshape(len(outputs), *self.shape, -1)
+
+
+class MultiBinary(MultiDiscrete):
+    """An action of `shape` switches, each 0 or 1."""
+
+    def __init__(self, shape: int | Iterable[int], received: Any = np.int32) -> None:
+        sizes = [checked_number("MultiBinary's size", n, int, low=1) for n in np.ravel(shape)]  # type: ignore[arg-type]
+        super().__init__(np.full(sizes, 2), received=received)
+
+
+def _some_or_all(flags: jax.Array) -> jax.Array:
+    return flags | ~flags.any(-1, keepdims=True)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -95,6 +183,11 @@ class Box:
         return (low > -NO_BOUND) & (high < NO_BOUND) & (low < high)
 
     @property
+    def width(self) -> int:
+        """How many elements it has."""
+        return math.prod(self.shape)
+
+    @property
     def radius(self) -> np.ndarray:
         """Half of each element's range, or 1 where it has none."""
         return np.where(self.bounded, self.bounds[1] / 2 - self.bounds[0] / 2, 1)
@@ -135,77 +228,31 @@ def _hashable_bound(bound: Any, shape: tuple[int, ...]) -> float | tuple[float, 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Combinations(Discrete):
-    """Each array of whole numbers in a box as one action. The last element runs fastest."""
+    """Each combination of the `parts` as one action. The last part runs fastest."""
 
-    box: Box = Box(0, 0, ())
+    parts: Any = None
 
-    def __init__(self, box: Box) -> None:
-        vars(self).update(box=box, n=int(np.prod(box.bounds[1] - box.bounds[0] + 1)), start=0)
+    def __init__(self, parts: MultiDiscrete) -> None:
+        vars(self).update(parts=parts, n=math.prod(parts.counts), start=0)
 
     def applied(self, action: Any) -> jax.Array:
-        low, high = (bound.astype(int).ravel() for bound in self.box.bounds)
-        table = low + np.stack(np.unravel_index(np.arange(self.n), high - low + 1), 1)
-        return jnp.asarray(table.reshape(-1, *self.box.shape), self.box.dtype)[action]
+        each = jnp.stack(jnp.unravel_index(action, self.parts.counts), -1)
+        return self.parts.applied(each.reshape(*jnp.shape(action), *self.parts.shape))
+
+    @property
+    def mask_shapes(self) -> list[tuple[int, ...]]:
+        return [*self.parts.mask_shapes, self.parts.counts]
+
+    def legal(self, mask: jax.Array) -> jax.Array:
+        counts = self.parts.counts
+        if mask.shape[1:] == counts:
+            return super().legal(mask.reshape(len(mask), -1))
+        each = map(_some_or_all, jnp.split(mask != 0, np.cumsum(counts)[:-1].tolist(), 1))
+        choices = np.unravel_index(np.arange(self.n), counts)
+        return jnp.stack([x[:, own] for x, own in zip(each, choices, strict=True)]).all(0)
 
 
 Space = Discrete | Box
-
-
-@dataclasses.dataclass(frozen=True)
-class States:
-    """How observations map to the rows of a table, where their space does not say.
-
-    Attributes:
-        index: From one observation to its row, below `count`.
-        action_counts: For each state, how many of the first actions it offers, if not all.
-    """
-
-    count: int
-    index: Callable[[PyTree], jax.Array]
-    action_counts: tuple[int, ...] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """An agent's interface. `obs` is a space or a pytree of spaces."""
-
-    obs: PyTree
-    action: Space
-    states: States | None = None
-    wiring: tuple[tuple[str, str], ...] = ()  # in a state: the settings that it was built with
-
-    def __post_init__(self) -> None:
-        for space in (*(jax.tree.leaves(self.obs) or [self.obs]), self.action):
-            if not isinstance(space, Space):
-                raise InputError(f"A Spec holds jaxrl.Box and jaxrl.Discrete, not {space!r}.")
-
-    def __hash__(self) -> int:
-        return hash((*jax.tree.leaves(self.obs), self.action))
-
-    @property
-    def num_actions(self) -> int:
-        """How many discrete actions there are."""
-        if not isinstance(self.action, Discrete):
-            raise InputError(
-                "This algorithm needs discrete actions, but the environment's are continuous. "
-                "Use ppo, sac, td3, a2c, reinforce or cem, or an environment such as CartPole-v1."
-            )
-        return self.action.n
-
-    @property
-    def bounded_actions(self) -> Box:
-        """The space of continuous actions, each between finite bounds."""
-        if not isinstance(self.action, Box) or not self.action.bounded.all():
-            raise InputError(
-                "This algorithm needs continuous actions with finite bounds. Use ppo, which takes "
-                "any actions, or dqn for discrete ones; or an environment such as Pendulum-v1."
-            )
-        return self.action
-
-    def offered_actions(self, states: int) -> np.ndarray:
-        """Whether each of a table's `states` offers each action."""
-        counts = (self.states and self.states.action_counts) or (self.num_actions,) * states
-        return np.arange(self.num_actions) < np.array(counts)[:, None]
 
 
 def same_structure(one: PyTree, other: PyTree) -> bool:
@@ -251,3 +298,18 @@ def encode(spaces: PyTree, obs: PyTree, rescale: bool = False) -> PyTree:
         return x if space.scale == 1 else x / space.scale
 
     return jax.tree.map(encode_leaf, spaces, obs)
+
+
+def encode_actions(spaces: PyTree, action: PyTree) -> list[jax.Array]:
+    """A batch of actions as a network's input: one-hot, or clipped and scaled to their bounds."""
+
+    def encode_leaf(space: Any, x: jax.Array) -> Any:
+        if isinstance(space, Box):
+            return space.to_unit(jnp.clip(x, *space.bounds))
+        if isinstance(space, Discrete):
+            return jax.nn.one_hot(x, space.n)
+        owners = np.repeat(np.arange(len(space.counts)), space.counts)
+        choices = np.concatenate([*map(np.arange, space.counts)])
+        return jnp.float32(x.reshape(len(x), -1)[:, owners] == choices)
+
+    return jax.tree.leaves(jax.tree.map(encode_leaf, spaces, action))

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jaxrl.core.memory import Memory
 from jaxrl.core.settings import is_traced
-from jaxrl.core.spaces import Discrete, PyTree, Spec, batch_shape, zeros
+from jaxrl.core.spaces import Box, Discrete, PyTree, batch_shape, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.errors import InputError
 
 
@@ -24,6 +26,7 @@ class Transition(struct.PyTreeNode):
         extras: What `act` returned beside the action.
         next_action: The action then taken, for SARSA. It is ignored where the episode ended.
         mask: In a batch of whole episodes, which steps are real and not padding.
+        memory: With a `Recurrent` network, the `Memory` that came with `obs`.
     """
 
     obs: PyTree
@@ -37,6 +40,7 @@ class Transition(struct.PyTreeNode):
     extras: PyTree = None
     next_action: Any = None
     mask: Any = None
+    memory: Any = None
 
     @property
     def weights(self) -> Any:
@@ -75,6 +79,8 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
     for name in ("steps", "weight", "mask"):
         if getattr(batch, name) is not None:
             found[name] = np.shape(getattr(batch, name))
+    if isinstance(batch.memory, Memory):
+        found["memory"] = np.shape(batch.memory.fresh)
     if batch.mask is not None and "episode" not in axes:
         raise InputError("batch.mask is for whole episodes. Use batch.weight to leave samples out.")
     for name, shape in found.items():
@@ -85,8 +91,7 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
             )
     if 0 in leading:
         raise InputError("The batch is empty. Give it at least one transition.")
-    if isinstance(spec.action, Discrete):
-        _check_actions(batch.action, spec.action.n)
+    jax.tree.map(_check_actions, spec.action, batch.action)
     return leading
 
 
@@ -102,10 +107,11 @@ def check_episodes(batch: Transition, spec: Spec) -> Transition:
 
 
 def without_blank_obs(episodes: Transition) -> Transition:
-    """Each episode's observations repeated over its padding, which statistics must not see."""
+    """Each episode's observations and actions repeated over its padding, for statistics."""
     time, count = episodes.mask.shape
     real = jnp.arange(time)[:, None] % jnp.maximum(episodes.mask.sum(0), 1), jnp.arange(count)
-    return episodes.replace(obs=jax.tree.map(lambda x: x[real], episodes.obs))
+    obs, action = jax.tree.map(lambda x: x[real], (episodes.obs, episodes.action))
+    return episodes.replace(obs=obs, action=action)
 
 
 def masked(steps: Transition, mask: jax.Array) -> Transition:
@@ -133,16 +139,20 @@ def merge_axes(rollout: PyTree) -> PyTree:
 
 def blank(spec: Spec, *shape: int) -> Transition:
     """Transitions of zeros."""
-    obs, action, flag = zeros(spec.obs, *shape), zeros(spec.action, *shape), jnp.zeros(shape, bool)
-    action = action if isinstance(spec.action, Discrete) else jnp.float32(action)  # not yet rounded
+    obs, flag = zeros(spec.obs, *shape), jnp.zeros(shape, bool)
+
+    def chosen(space: Any) -> jax.Array:  # a box's numbers are not yet rounded
+        return jnp.zeros((*shape, *space.shape), jnp.float32 if isinstance(space, Box) else "int32")
+
+    action = jax.tree.map(chosen, spec.action)
     return Transition(obs, action, jnp.zeros(shape), obs, flag, flag)
 
 
-def _check_actions(action: Any, count: int) -> None:
+def _check_actions(space: Any, action: Any) -> None:
+    if isinstance(space, Box):
+        return
     if not jnp.issubdtype(action.dtype, jnp.integer):
         raise InputError(f"batch.action must hold integers, not {action.dtype}.")
-    if (
-        not is_traced(action)
-        and not 0 <= np.asarray(action).min() <= np.asarray(action).max() < count
-    ):
+    count = space.n if isinstance(space, Discrete) else np.reshape(space.counts, space.shape)
+    if not is_traced(action) and np.any((np.asarray(action) < 0) | (np.asarray(action) >= count)):
         raise InputError(f"batch.action must hold actions from 0 to {count - 1}.")

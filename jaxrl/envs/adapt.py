@@ -9,8 +9,10 @@ import numpy as np
 from gymnax.environments import bsuite, environment, minatar, misc
 
 from jaxrl.core.environment import Environment, Envs
+from jaxrl.core.masks import fitting_actions
 from jaxrl.core.settings import is_traced
-from jaxrl.core.spaces import SMALL_COUNT, Box, PyTree, Space, Spec, zeros
+from jaxrl.core.spaces import SMALL_COUNT, Box, Discrete, PyTree, Space, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
 from jaxrl.envs import declared
 from jaxrl.envs.finite import known_states
@@ -47,13 +49,13 @@ def make_task(env: Env) -> Environment:
             declared_obs, action = raw.observation_space(known), raw.action_space(known)
         action = declared.action_space(action)
         shapes, structure = jax.tree.flatten(jax.eval_shape(lambda: known))
-        obs = _observed(raw, action, structure, tuple(shapes))
+        obs = _observed(raw, Spec(Discrete(1), action), structure, tuple(shapes))
     except AttributeError as error:
         if error.obj is not None and type(error.obj) is not type(known):
             raise
         raise InputError(f"params are not this environment's: {error}. See make_env.") from error
     obs = declared.observation_space(declared_obs, obs, _is_binary(raw))
-    task = Task(known, Spec(obs, action, known_states(raw, known)), raw)
+    task = Task(known, Spec(obs, fitting_actions(obs, action), known_states(raw, known)), raw)
     task = _with_true_byte_ranges(task)
     _refuse_inherited_limit(task)
     _refuse_unwrapped_final_observation(task)
@@ -97,12 +99,14 @@ def env_spec(env: Env) -> Spec:
 
 
 @functools.lru_cache(maxsize=256)
-def _observed(env: Any, action: Space, structure: Any, shapes: tuple[Any, ...]) -> PyTree:
+def _observed(env: Any, actions: Spec, structure: Any, shapes: tuple[Any, ...]) -> PyTree:
     """The shapes and dtypes that `env` emits, after checking the form of its `step`."""
 
     def first_step(params: Any) -> Any:
         key = jax.random.key(0)
-        return env.step(key, env.reset(key, params)[1], action.applied(zeros(action)), params)
+        return env.step(
+            key, env.reset(key, params)[1], actions.applied(zeros(actions.action)), params
+        )
 
     step = jax.eval_shape(first_step, jax.tree.unflatten(structure, shapes))
     if len(step) == 5:

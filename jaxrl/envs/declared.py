@@ -3,30 +3,33 @@
 They are told apart by their attributes, since every suite has its own classes.
 """
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl.core.spaces import Box, Combinations, Discrete, PyTree, Space
+from jaxrl.core.spaces import Box, Discrete, MultiDiscrete, PyTree, Space
 from jaxrl.errors import InputError
 
-MAX_COMBINATIONS = 1_024  # with more, each part of an action is a rounded number
 
-
-def action_space(declared: Any) -> Space:
-    """The space that an agent chooses from."""
+def action_space(declared: Any) -> PyTree:
+    """The space that an agent chooses from, or a dict or tuple of them."""
+    if isinstance(declared, MultiDiscrete):
+        return declared
+    if isinstance(parts := getattr(declared, "spaces", declared), Mapping):
+        return {name: action_space(part) for name, part in parts.items()}
+    if isinstance(parts, tuple | list):
+        return tuple(map(action_space, parts))
     space = _space(declared)
     if space is None:
         raise InputError(
-            "The action space must be a Discrete, Box, MultiDiscrete or MultiBinary, "
-            f"not {declared!r}."
+            "The action space must be a Discrete, Box, MultiDiscrete or MultiBinary, or a Dict or "
+            f"Tuple of those, not {declared!r}."
         )
     if isinstance(space, Box) and not hasattr(declared, "low"):
-        low, high = space.bounds
-        if math.prod((high - low + 1).ravel().tolist()) <= MAX_COMBINATIONS:
-            return Combinations(space)
+        low, high = (bound.astype(int) for bound in space.bounds)
+        return MultiDiscrete(high - low + 1, low, space.dtype)
     return space
 
 

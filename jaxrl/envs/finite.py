@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from gymnax.environments import bsuite, misc
 
-from jaxrl.core.spaces import States
+from jaxrl.core.spec import States
 from jaxrl.envs.wrappers import TRANSPARENT, layers
 
 ROOMS_SIDE = 13

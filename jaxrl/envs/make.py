@@ -13,11 +13,19 @@ from gymnax.environments.classic_control import cartpole
 
 from jaxrl.core.settings import MAX_COUNT, checked_flag, checked_number, is_traced
 from jaxrl.envs import textbook
-from jaxrl.envs.wrappers import StickyActions
+from jaxrl.envs.wrappers import StickyActions, WithoutVelocity, layers
 from jaxrl.errors import InputError, unknown
 
 NO_LIMIT = MAX_COUNT  # as `max_steps_in_episode`
 MAX_SIZE = 4_096  # of a built-in task's board or count, which its constructor allocates
+
+VELOCITIES = {
+    "AcrobotNoVel-v1": (4, 5),
+    "CartPoleNoVel-v1": (1, 3),
+    "MountainCarNoVel-v0": (1,),
+    "MountainCarContinuousNoVel-v0": (1,),
+    "PendulumNoVel-v1": (2,),
+}
 
 
 class EnvPair(tuple[Any, Any]):
@@ -32,7 +40,7 @@ for _name, _task in textbook.TASKS.items():
 
 def env_names() -> list[str]:
     """Every name that `make_env` accepts. MNISTBandit is left out, because it downloads data."""
-    return [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
+    return [name for name in (*gymnax.registered_envs, *VELOCITIES) if name != "MNISTBandit-bsuite"]
 
 
 def make_env(
@@ -83,7 +91,9 @@ def make_env(
 
 def _checked_arguments(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Constructor arguments in the types of their defaults. gymnax checks few of them."""
-    accepted = inspect.signature(type(_construct(name, _Arguments("[]", {}))[0])).parameters
+    accepted = inspect.signature(
+        type(layers(_construct(name, _Arguments("[]", {}))[0])[-1])
+    ).parameters
 
     def checked(argument: str, value: Any) -> Any:
         label = f"{name}'s argument {argument}"
@@ -111,6 +121,9 @@ class _Arguments:
 
 @functools.cache  # gymnax compiles per environment object
 def _construct(name: str, arguments: _Arguments) -> tuple[Any, Any]:
+    if name in VELOCITIES:
+        env, params = _construct(name.replace("NoVel", ""), arguments)
+        return WithoutVelocity(env, VELOCITIES[name]), params
     with jax.ensure_compile_time_eval():  # a cached object must not hold a caller's tracers
         try:
             return gymnax.make(name, **arguments.values)

@@ -66,7 +66,7 @@ class Task(Environment):
     def applied(self, action: Any) -> jax.Array:
         space = self.spec.action
         if not (self.bounds_may_move and isinstance(space, Box)):
-            return space.applied(action)
+            return self.spec.applied(action)
         now, (low, high) = self.env.action_space(self.params), space.bounds
         stretched = now.low + (space.to_unit(action) + 1) / 2 * (now.high - now.low)
         shifted = action + jnp.where(low > -NO_BOUND, now.low - low, now.high - high)
@@ -83,7 +83,7 @@ class Task(Environment):
 
     def advance(self, key: jax.Array, state: PyTree, action: jax.Array) -> Step:
         obs, state, reward, terminated, truncated, info = self._in_each(
-            self._step_one, key, len(action), state, action
+            self._step_one, key, len(jax.tree.leaves(action)[0]), state, action
         )
         if (shortest := ENDS_ON_TIME.get(type(self.layers[0]))) is not None:
             its_own = info.get("truncated", truncated)  # and not a wrapper's

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
 
-from jaxrl.core.spaces import States
+from jaxrl.core.spec import States
 
 Outcome = tuple[Any, Any, Any]  # next position, reward, terminated
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +23,11 @@ FRAME_MILLISECONDS = 50
 SIDE = 320  # pixels
 
 
-def save_gif(
-    path: str | Path, task: Environment, policy: Callable[..., Any], key: jax.Array
-) -> None:
-    """Play and draw one episode, up to `MAX_FRAMES` steps."""
-
-    @jax.jit
-    def play(key: jax.Array, envs: Envs) -> Any:
-        act_key, env_key = jax.random.split(key)
-        return task.step(env_key, envs, jax.vmap(policy, (None, 0))(act_key, envs.obs))
-
+def save_gif(path: str | Path, actor: Any, step: int, key: jax.Array) -> None:
+    """Play and draw one episode of an `Actor`, up to `MAX_FRAMES` steps."""
+    task, play = actor.setup.task, jax.jit(lambda key, envs: actor.step(key, envs, step))
     reset_key, *step_keys = jax.random.split(key, MAX_FRAMES + 1)
-    envs, frames = task.reset(reset_key, 1), []
+    envs, frames = actor.reset(reset_key, 1), []
     for step_key in step_keys:
         image = Image.fromarray(_draw(task, jax.tree.map(lambda x: x[0], envs)))
         height = SIDE * image.height // image.width
@@ -57,12 +49,15 @@ def _draw(task: Environment, one: Envs) -> np.ndarray:
     for wrapper in wrappers:
         is_pair = isinstance(wrapper, FrameStack | StickyActions)
         state = state[0] if is_pair else getattr(state, "env_state", state)  # as gymnax nests them
-    if isinstance(task, Task) and task.name in vis_gym.SUPPORTED_GYM_ENVS:
+    if (
+        isinstance(task, Task)
+        and (name := getattr(env, "name", None)) in vis_gym.SUPPORTED_GYM_ENVS
+    ):
         if importlib.util.find_spec("pygame") is None:
             raise InputError(f"Drawing {task.name} needs pygame. Install jaxrl's video extra.")
         for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # else it seeks devices every frame
             os.environ.setdefault(driver, "dummy")
-        return vis_gym.render_gym_frame(task.name, state, task.params)
+        return vis_gym.render_gym_frame(name, state, task.params)
     if hasattr(env, "render"):
         figure, _ = env.render(state, task.params)
         plt.close(figure)

@@ -1,11 +1,11 @@
-"""Wrappers that keep gymnax's interface: image preprocessing and sticky actions.
+"""Wrappers that keep gymnax's interface: image preprocessing, sticky actions and hiding.
 
 Give them to `make_env` as classes, or through `functools.partial` to set their options.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from gymnax.environments import spaces
 from gymnax.wrappers import purerl
 
 from jaxrl.core.settings import checked_number
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, unknown
 
 # obs, state, reward, terminated, truncated, info
 Step = tuple[Any, Any, jax.Array, jax.Array, jax.Array, dict[str, Any]]
@@ -136,6 +136,53 @@ class FrameStack(Wrapper):
 
     def _fill(self, frame: jax.Array) -> jax.Array:
         return jnp.concatenate([frame] * self.frames, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hide(Wrapper):
+    """Remove `parts` of an observation: positions along its last axis, or the names in a dict."""
+
+    parts: Sequence[int] | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.parts, str) or not np.iterable(self.parts) or not len(self.parts):
+            raise InputError(f"parts must list what to hide, such as [1, 3], not {self.parts!r}.")
+        object.__setattr__(self, "parts", tuple(self.parts))
+
+    def observation_space(self, params: Any) -> Any:
+        if isinstance(entries := getattr(self.env.observation_space(params), "spaces", 0), dict):
+            return spaces.Dict(self._shown(entries))
+        space = _box(self, params)
+        low, high = (self._shown(np.broadcast_to(x, space.shape)) for x in (space.low, space.high))
+        return spaces.Box(low, high, low.shape, space.dtype)
+
+    def reset(self, key: jax.Array, params: Any = None) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key, params)
+        return self._shown(obs), state
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Step:
+        obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
+        info = {**info, "final_observation": self._shown(info["final_observation"])}
+        return self._shown(obs), state, reward, terminated, truncated, info
+
+    def _shown(self, obs: Any) -> Any:
+        everything = list(obs) if isinstance(obs, dict) else list(range(obs.shape[-1]))
+        for part in set(self.parts) - set(everything):
+            raise unknown("part of the observation", part, map(str, everything))
+        if not (kept := [x for x in everything if x not in self.parts]):
+            raise InputError("Hide must leave some part of the observation.")
+        if isinstance(obs, dict):
+            return {name: obs[name] for name in kept}
+        return jnp.stack([obs[..., i] for i in kept], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutVelocity(Hide):
+    """A classic task that takes memory, under its own name."""
+
+    @property
+    def name(self) -> str:
+        return self.env.name.replace("-", "NoVel-")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxrl.analysis.result import Result
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.errors import InputError
 from jaxrl.runtime import programs
 from jaxrl.runtime.plan import Plan

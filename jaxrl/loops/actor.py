@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl.core.environment import Envs, Episodes
+from jaxrl.core.environment import Envs, Episodes, strong
+from jaxrl.core.memory import Memory
 from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
+from jaxrl.errors import InputError
 from jaxrl.loops.carry import Setup
 
-Choice = tuple[jax.Array, PyTree]  # actions, and the `extras` that came with them
+Choice = tuple[PyTree, PyTree]  # actions, and the `extras` that came with them
 
 
 class Actor(NamedTuple):
@@ -27,6 +29,28 @@ class Actor(NamedTuple):
     noise_key: Any = None
     episode: Any = None
 
+    def reset(self, key: jax.Array, count: int, clock: Any = 0) -> Envs:
+        """`count` fresh episodes."""
+        return self.setup.task.reset(key, count, clock)._replace(memory=self.first_memory(count))
+
+    def first_memory(self, count: int) -> Memory | None:
+        """None, unless the agent is recurrent."""
+        algorithm, config = self.setup.algorithm, self.setup.config
+        if not config.is_recurrent:
+            return None
+        if algorithm.first_memory is None or algorithm.remember is None:
+            raise InputError(
+                f"For memory, {algorithm.name} must declare first_memory and remember."
+            )
+        return algorithm.first_memory(self.state, config, count)
+
+    def remember(self, step: Transition) -> Memory | None:
+        """The memory after a step."""
+        remember: Any = self.setup.algorithm.remember
+        return (
+            None if step.memory is None else strong(remember(self.state, step, self.setup.config))
+        )
+
     def choose(self, key: jax.Array, obs: PyTree, step: Any) -> Choice:
         """The actions at an environment step."""
         algorithm, config = self.setup.algorithm, self.setup.config
@@ -41,6 +65,12 @@ class Actor(NamedTuple):
     ) -> tuple[Envs, Transition, Episodes]:
         """Choose actions, unless they are `chosen` already, and take them."""
         act_key, env_key = jax.random.split(key)
-        action, extras = chosen or self.choose(act_key, envs.obs, step)
-        envs, transition, episodes = self.setup.task.step(env_key, envs, action)
-        return envs, transition.replace(extras=extras), episodes
+        action, extras = chosen or self.choose(act_key, seen(envs), step)
+        after, transition, episodes = self.setup.task.step(env_key, envs, action)
+        transition = transition.replace(extras=extras, memory=envs.memory)
+        return after._replace(memory=self.remember(transition)), transition, episodes
+
+
+def seen(envs: Envs) -> PyTree:
+    """What the agent acts on."""
+    return envs.obs if envs.memory is None else envs.memory.seeing(envs.obs)

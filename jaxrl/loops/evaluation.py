@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.environment import Envs
-from jaxrl.loops.actor import Actor
+from jaxrl.loops.actor import Actor, seen
 from jaxrl.loops.carry import Setup
 from jaxrl.xla.control import while_any
 
@@ -29,16 +29,16 @@ def evaluate(
         episodes `max_steps` cut short. `eval_discounted`, the mean discounted return in the rewards
         that the agent learns from, and `eval_predicted`, its own estimate of that, if it has one.
     """
-    algorithm, task, config = setup.algorithm, setup.task, setup.config
+    algorithm, config, actor = setup.algorithm, setup.config, Actor(setup, state, greedy)
     reset_key, play_key = jax.random.split(key)
-    start = task.reset(reset_key, episodes, step // config.num_envs)
+    start = actor.reset(reset_key, episodes, step // config.num_envs)
 
     def counting(play: _Play) -> jax.Array:
         return play.running & (play.time < max_steps)
 
     def play_step(play: _Play) -> _Play:
         key = jax.random.fold_in(play_key, play.time)
-        envs, transition, so_far = Actor(setup, state, greedy).step(key, play.envs, step)
+        envs, transition, so_far = actor.step(key, play.envs, step)
         counts, reward = counting(play), config.gamma**play.time * transition.reward
         return _Play(
             time=play.time + 1,
@@ -57,5 +57,5 @@ def evaluate(
         "eval_discounted": last.discounted.mean(),
     }
     if algorithm.value is not None:
-        scores["eval_predicted"] = algorithm.value(state, start.obs, config).mean()
+        scores["eval_predicted"] = algorithm.value(state, seen(start), config).mean()
     return scores

@@ -11,7 +11,7 @@ from jaxrl import replay
 from jaxrl.algorithms.parts.configs import ReplayConfig
 from jaxrl.core.environment import Episodes
 from jaxrl.errors import InputError
-from jaxrl.loops.actor import Actor
+from jaxrl.loops.actor import Actor, seen
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
 from jaxrl.loops.log import SAMPLES
 from jaxrl.networks.optimizers import OptimizerConfig, measuring_if
@@ -25,7 +25,7 @@ def pace(setup: Setup) -> Pace:
     """An iteration steps all environments once, or until an update is due."""
     config = setup.config
     rounds, updates = _schedule(config)
-    warm_up = math.ceil(config.learning_starts / config.num_envs) * config.num_envs
+    warm_up = math.ceil(config.warm_up / config.num_envs) * config.num_envs
     return Pace(rounds * config.num_envs, float(updates), warm_up)
 
 
@@ -42,9 +42,15 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
         sums = jnp.where(real[:, None], jax.vmap(episode_sums)(reports.episodes), 0).sum(0)
         return count(carry, reports, real)[0].replace(unlogged=carry.unlogged + sums)
 
-    _, extras = jax.eval_shape(lambda: Actor(setup, carry.state).choose(key, carry.envs.obs, 0))
+    actor, envs = Actor(setup, carry.state), carry.envs
+    _, extras = jax.eval_shape(lambda: actor.choose(key, seen(envs), 0))
     ring = replay.init(
-        setup.task.spec, config.buffer_size, config.num_envs, extras, config.prioritized
+        setup.task.spec,
+        config.buffer_size,
+        config.num_envs,
+        extras,
+        config.prioritized,
+        envs.memory,
     )
     rounds = pace(setup).warm_up // config.num_envs
     return times(rounds, warm_up, record, carry.replace(memory=ring))
@@ -86,12 +92,7 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
     """One call of `update`, which leaves no trace unless it is `due`."""
     config, ring = setup.config, carry.memory
     sample_key, update_key = jax.random.split(key)
-    window = config.n_step, config.gamma
-    if config.prioritized:
-        beta = schedules.linear(config.importance_start, 1.0, config.importance_steps, carry.step)
-        batch, index = replay.sample_by_priority(sample_key, ring, config.batch_size, beta, *window)
-    else:
-        batch = replay.sample(sample_key, ring, config.batch_size, *window)
+    batch, index = _sample(sample_key, ring, config, carry.step)
     state, made, sums, metrics = _learn_and_measure(update_key, carry, batch, setup)
     if config.prioritized:
         if metrics.get(setup.algorithm.priority) is None:
@@ -100,12 +101,29 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
                 "with jaxrl.Algorithm(..., priority=...)."
             )
         error = jax.lax.stop_gradient(metrics[setup.algorithm.priority])
+        if config.sequence_span:
+            error = replay.sequence_errors(error, config.batch_size)
         ring = replay.set_priorities(ring, index, error, config.priority_exponent, where=due)
     tally = (jnp.int32(made), sums)
     if due is not True:
         state = jax.tree.map(lambda new, old: jnp.where(due, new, old), state, carry.state)
         tally = jax.tree.map(lambda x: jnp.where(due, x, 0), tally)
     return carry.replace(state=state, memory=ring), tally
+
+
+def _sample(key: jax.Array, ring: replay.Ring, config: ReplayConfig, step: Any) -> tuple[Any, Any]:
+    """A batch, and its positions if it was drawn by priority."""
+    size, span, window = config.batch_size, config.sequence_span, (config.n_step, config.gamma)
+    if not config.prioritized:
+        if span:
+            return replay.sample_sequences(key, ring, size, span), None
+        return replay.sample(key, ring, size, *window), None
+    beta = schedules.linear(config.importance_start, 1.0, config.importance_steps, step)
+    batch, index = replay.sample_by_priority(key, ring, size, beta, *window)
+    if span:
+        weight = jnp.broadcast_to(batch.weight, (span, size))
+        batch = replay.take_sequences(ring, index, span).replace(weight=weight)
+    return batch, index
 
 
 def _learn_and_measure(key: jax.Array, carry: Carry, batch: Any, setup: Setup) -> tuple[Any, ...]:

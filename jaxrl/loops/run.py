@@ -21,6 +21,7 @@ from jaxrl.envs.adapt import Env, make_task
 from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops import episodes, replay, rollout
 from jaxrl.loops import log as logs
+from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import AGENT, ITERATIONS, RESET, START, Carry, Report, Setup, count, stream
 from jaxrl.loops.log import Log
 from jaxrl.networks.optimizers import OptimizerConfig
@@ -118,6 +119,8 @@ def make_setup(task: Environment, config: Config, log_episodes: int = 0) -> Setu
             "learns within episodes, such as a2c or sarsa."
         )
     log_episodes = checked_number("log_episodes", log_episodes, int, low=0)
+    if config.values_each_action:
+        task = task.replace(spec=task.spec.combined())
     return Setup(task, config, algorithm, loop, horizon, log_episodes)
 
 
@@ -152,7 +155,7 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     if jax.tree.flatten(_shapes(state)) != jax.tree.flatten(_shapes(fresh)):
         raise InputError("state does not fit this run: its spec, network or optimizer differs.")
     state = algorithm.restart(state)
-    envs, zero = task.reset(stream(key, RESET), config.num_envs), jnp.int32(0)
+    envs, zero = Actor(setup, state).reset(stream(key, RESET), config.num_envs), jnp.int32(0)
     history = strong(jnp.full((setup.log_episodes, 2), jnp.nan)) if setup.log_episodes else None
     unlogged = jnp.zeros(3 + len(task.logged))
     carry = Carry(state, envs, None, key, zero, zero, zero, zero, unlogged, history)

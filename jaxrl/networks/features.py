@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.core.masks import without_mask
 from jaxrl.core.settings import checked_number
-from jaxrl.core.spaces import Discrete, PyTree, Space, Spec, States
+from jaxrl.core.spaces import Discrete, PyTree, Space
+from jaxrl.core.spec import Spec, States
 from jaxrl.errors import InputError
 
 MAX_FEATURES = 2**24
@@ -63,8 +65,8 @@ class Table(Features):
         if found := self._given(spec):
             row = jnp.asarray(found.index(obs), jnp.int32)
             return jnp.where((row >= 0) & (row < found.count), row, -1)
-        spaces, radices = jax.tree.leaves(spec.obs), np.concatenate(_radices(spec))
-        pairs = zip(spaces, jax.tree.leaves(obs), strict=True)
+        spaces, radices = _entries(spec, spec.obs), np.concatenate(_radices(spec))
+        pairs = zip(spaces, _entries(spec, obs), strict=True)
         digits = jnp.concatenate([jnp.ravel(jnp.int32(x) - _lowest(space)) for space, x in pairs])
         places = np.cumprod([1, *radices[:-1]])
         return jnp.where(((digits >= 0) & (digits < radices)).all(), (digits * places).sum(), -1)
@@ -147,8 +149,13 @@ def is_finite(spec: Spec) -> bool:
 
     if spec.states is not None:
         return True
-    spaces = jax.tree.leaves(spec.obs)
+    spaces = _entries(spec, spec.obs)
     return all(map(countable, spaces)) and np.log2(np.concatenate(_radices(spec))).sum() <= 24
+
+
+def _entries(spec: Spec, obs: PyTree) -> list[Any]:
+    """Those that tell the state. Each flag of a mask would double the features."""
+    return jax.tree.leaves(without_mask(spec, obs)) or jax.tree.leaves(obs)
 
 
 def _lowest(space: Space) -> Any:
@@ -159,11 +166,11 @@ def _radices(spec: Spec) -> list[np.ndarray]:
     def radix(space: Space) -> Any:
         return space.n if isinstance(space, Discrete) else space.bounds[1] - space.bounds[0] + 1
 
-    return [np.ravel(radix(space)).astype(int) for space in jax.tree.leaves(spec.obs)]
+    return [np.ravel(radix(space)).astype(int) for space in _entries(spec, spec.obs)]
 
 
 def _width(features: Features, spec: Spec) -> int:
-    spaces = jax.tree.leaves(spec.obs)
+    spaces = _entries(spec, spec.obs)
     if not all(isinstance(space, Discrete) or space.bounded.all() for space in spaces):
         raise InputError(
             f"{type(features).__name__} needs bounds on every observation, and this environment "
@@ -191,4 +198,6 @@ def _unit(spec: Spec, obs: PyTree) -> jax.Array:
             else (space.to_unit(x) + 1) / 2
         )
 
-    return jnp.clip(jnp.concatenate(jax.tree.leaves(jax.tree.map(scaled, spec.obs, obs))), 0, 1)
+    return jnp.clip(
+        jnp.concatenate([*map(scaled, _entries(spec, spec.obs), _entries(spec, obs))]), 0, 1
+    )

@@ -1,16 +1,17 @@
 """Policies and critics: output layers on top of any torso."""
 
-import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxrl.core.spaces import Discrete, PyTree, Space
+from jaxrl.core import masks
+from jaxrl.core.spaces import Box, Discrete, PyTree, Space, encode_actions
+from jaxrl.core.spec import Spec
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.torsos import features_of, flatten
-from jaxrl.rules.distributions import Categorical, Distribution, Gaussian
+from jaxrl.rules.distributions import Categorical, Distribution, Gaussian, Independent
 from jaxrl.rules.values import value_of
 
 NEAR_ZERO = nn.initializers.variance_scaling(1e-4, "fan_in", "uniform")  # an unbiased first policy
@@ -35,39 +36,44 @@ class Policy(nn.Module):
     """
 
     torso: nn.Module
-    space: Space
+    spec: Spec
     initial_std: Any
     learn_std: bool
 
     @nn.compact
     def __call__(self, inputs: PyTree) -> tuple[Distribution, jax.Array]:
         features = features_of(self.torso, inputs)
-        return self._distribution(features), features
+        spaces, structure = jax.tree.flatten(self.spec.action)
+        names = [f"_{i}" for i in range(len(spaces))] if len(spaces) > 1 else [""]
+        each = zip(spaces, masks.of_parts(self.spec, inputs), names, strict=True)
+        parts = jax.tree.unflatten(structure, [self._part(features, *one) for one in each])
+        return parts if isinstance(self.spec.action, Space) else Independent(parts), features
 
     @nn.nowrap
-    def _distribution(self, features: jax.Array) -> Distribution:
-        space = self.space
-        if isinstance(space, Discrete):
-            return Categorical(Dense(space.n, NEAR_ZERO, name="out")(features))
-        mean = Dense(math.prod(space.shape), NEAR_ZERO, name="out")(features)
+    def _part(self, features: jax.Array, space: Any, mask: Any, name: str) -> Distribution:
+        outputs = Dense(space.width, NEAR_ZERO, name=f"out{name}")(features)
+        if not isinstance(space, Box):
+            return Categorical(space.scores(outputs, mask))
         log_std = jnp.log(self.initial_std * space.radius)
         if self.learn_std:
-            log_std += self.param("log_std", nn.initializers.zeros, space.shape)
-        return Gaussian(space.from_unit(mean.reshape(-1, *space.shape)), log_std)
+            log_std += self.param(f"log_std{name}", nn.initializers.zeros, space.shape)
+        return Gaussian(space.from_unit(outputs.reshape(-1, *space.shape)), log_std)
 
 
 class ActionValue(nn.Module):
-    """`Q(s, a)` for given actions. Continuous ones join the torso's input."""
+    """`Q(s, a)` for given actions. All but a single discrete one join the torso's input."""
 
     torso: nn.Module
-    space: Space
+    spec: Spec
 
     @nn.compact
-    def __call__(self, inputs: PyTree, action: jax.Array) -> jax.Array:
-        space = self.space
+    def __call__(self, inputs: PyTree, action: PyTree) -> jax.Array:
+        space = self.spec.action
         if isinstance(space, Discrete):
             return value_of(Dense(space.n, name="out")(features_of(self.torso, inputs)), action)
-        unit_action = space.to_unit(action).reshape(len(action), -1)
+        unit_action = flatten(
+            space.to_unit(action) if isinstance(space, Box) else encode_actions(space, action)
+        )
         leaves = jax.tree.leaves(inputs)
         # A torso that was written for one vector still gets one.
         is_vector = len(leaves) == 1 and leaves[0].ndim <= 2

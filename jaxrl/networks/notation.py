@@ -12,10 +12,12 @@ import numpy as np
 from jaxrl.core.settings import Settings, field_types, typed_float
 from jaxrl.errors import InputError, unknown
 from jaxrl.networks.features import Aggregation, Fourier, Table, TileCoding
+from jaxrl.networks.recurrent import Recurrent
 from jaxrl.networks.torsos import MLP, ConvNet
 
 NETWORKS: dict[str, Any] = {
-    kind.__name__: kind for kind in (MLP, ConvNet, Table, Aggregation, TileCoding, Fourier)
+    kind.__name__: kind
+    for kind in (MLP, ConvNet, Table, Aggregation, Recurrent, TileCoding, Fourier)
 }
 CUSTOM = "custom:"  # starts the name of an object that only Python code can supply
 WORDS = {"none": None, "true": True, "false": False}
@@ -74,6 +76,14 @@ def write(value: Any) -> Any:
         return CUSTOM + name
     # A custom module's fields are spelt out too, so that reopening can tell it from another.
     built_in = type(value) in NETWORKS.values() and not getattr(value, "index", None)
+    if isinstance(value, Recurrent):
+        each = {
+            key: write(x) if not isinstance(x, str) else f'"{x}"'
+            for key, x in vars(value).items()
+            if x is not None
+        }
+        text = f"Recurrent({', '.join(f'{key}={x}' for key, x in each.items())})"
+        return CUSTOM + text if CUSTOM in text else text
     fields = [f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name")]
     arguments = {key: x for key in fields if (x := getattr(value, key)) is not None}
     text = ", ".join(f"{key}={x if built_in else write(x)!r}" for key, x in arguments.items())
@@ -93,6 +103,8 @@ def _read_network(text: str) -> Any:
     def literal(node: ast.expr) -> Any:
         if isinstance(node, ast.Tuple | ast.List):
             return [*map(literal, node.elts)]
+        if isinstance(node, ast.Call) or (isinstance(node, ast.Name) and node.id in NETWORKS):
+            return _read_network(source[node.col_offset : node.end_col_offset])
         if isinstance(node, ast.Constant) and isinstance(node.value, float):
             return parse(source[node.col_offset : node.end_col_offset])
         return parse(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
@@ -103,5 +115,5 @@ def _read_network(text: str) -> Any:
         return NETWORKS[call[1]](*map(literal, node.args), **keywords)
     except InputError:
         raise
-    except (SyntaxError, TypeError, ValueError) as error:
+    except (SyntaxError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{example} ({error})") from None

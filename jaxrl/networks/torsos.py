@@ -1,6 +1,7 @@
 """Networks from encoded observations to features. Algorithms add their own output layers."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,8 +10,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxrl.core.memory import bare
 from jaxrl.core.settings import checked_flag, checked_number
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError, unknown
 from jaxrl.networks.layers import Conv, Dense, kept_on_cpu, relu
 from jaxrl.xla.platforms import precise_products
@@ -90,10 +92,34 @@ class ConvNet(nn.Module):
         return kept_on_cpu(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
 
 
+class Remembering(nn.Module):
+    """A torso that reads the memory in a `Seen`, where others get its observations alone."""
+
+
+class Without(nn.Module):
+    """A torso that never sees some entries of a dict observation."""
+
+    torso: nn.Module
+    names: tuple[str, ...]
+
+    def __call__(self, inputs: PyTree) -> jax.Array:
+        return features_of(self.torso, without(self.names, inputs))
+
+
+def without(names: tuple[str, ...], entries: PyTree) -> PyTree:
+    """A dict less some of its entries."""
+    return {name: x for name, x in entries.items() if name not in names} if names else entries
+
+
 def flatten(batch: PyTree) -> jax.Array:
     """A pytree of `[batch, ...]` arrays as one `[batch, features]` matrix."""
-    columns = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(batch)]
-    return jnp.concatenate(columns, -1)
+    parts = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(batch)]
+    return jnp.concatenate(parts, -1)
+
+
+def columns(matrix: jax.Array, spaces: list[Any]) -> list[jax.Array]:
+    """A `[batch, features]` matrix cut into each space's `width`."""
+    return jnp.split(matrix, [*itertools.accumulate(space.width for space in spaces[:-1])], 1)
 
 
 def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
@@ -108,17 +134,17 @@ def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
         return call(*arguments, **named)
 
     with precise_products(), nn.intercept_methods(fill_in):
-        return flatten(torso(inputs, **flags))
+        return flatten(torso(inputs if isinstance(torso, Remembering) else bare(inputs), **flags))
 
 
-def default_network(spec: Spec) -> nn.Module:
+def default_network(spaces: PyTree, layer_norm: bool = False) -> nn.Module:
     """An MLP for vectors, MinAtar's network for small images, the 2013 DQN paper's for large."""
-    sides = [min(space.shape[:2]) for space in jax.tree.leaves(spec.obs) if len(space.shape) == 3]
+    sides = [min(space.shape[:2]) for space in jax.tree.leaves(spaces) if len(space.shape) == 3]
     if not sides or min(sides) < 3:
-        return MLP()
+        return MLP(layer_norm=layer_norm)
     if min(sides) < 20:
-        return ConvNet()
-    return ConvNet(channels=(16, 32), kernel=(8, 4), stride=(4, 2), hidden=(256,))
+        return ConvNet(layer_norm=layer_norm)
+    return ConvNet((16, 32), kernel=(8, 4), hidden=(256,), stride=(4, 2), layer_norm=layer_norm)
 
 
 def _activate(network: MLP | ConvNet, x: jax.Array, axis: int = -1) -> jax.Array:

@@ -94,11 +94,12 @@ def _table(algorithm: str, task: Environment) -> tuple[str, dict[str, Any]]:
     for pattern, table in tables.items():
         if fnmatch.fnmatchcase(task.name, pattern):
             return f"the preset for {pattern}", common | table
+    is_continuous = all(isinstance(x, Box) for x in jax.tree.leaves(task.spec.action))
     is_kind = {
         "finite states": is_finite(task.spec),
         "image observations": any(len(x.shape) == 3 for x in jax.tree.leaves(task.spec.obs)),
-        "continuous actions": isinstance(task.spec.action, Box),
-        "discrete actions": not isinstance(task.spec.action, Box),
+        "continuous actions": is_continuous,
+        "discrete actions": not is_continuous,
     }
     for kind, table in tables.items():
         if is_kind.get(kind):

@@ -14,6 +14,7 @@ from jaxrl.replay.ring import (
     set_priorities,
     take,
 )
+from jaxrl.replay.sequences import sample_sequences, sequence_errors, take_sequences
 
 __all__ = [
     "Ring",
@@ -22,6 +23,9 @@ __all__ = [
     "init",
     "sample",
     "sample_by_priority",
+    "sample_sequences",
+    "sequence_errors",
     "set_priorities",
     "take",
+    "take_sequences",
 ]

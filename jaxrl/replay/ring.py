@@ -12,7 +12,8 @@ from flax import struct
 import jaxrl.replay.sum_tree as sum_tree
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import checked_flag, checked_number, is_traced
-from jaxrl.core.spaces import Discrete, PyTree, Space, Spec, same_structure
+from jaxrl.core.spaces import Discrete, PyTree, Space, same_structure
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, blank, check_batch
 from jaxrl.errors import InputError
 from jaxrl.rules import returns
@@ -48,16 +49,23 @@ class Ring(struct.PyTreeNode):
 
 @explains_misuse
 def init(
-    spec: Spec, capacity: int, num_envs: int = 1, extras: PyTree = None, prioritized: bool = False
+    spec: Spec,
+    capacity: int,
+    num_envs: int = 1,
+    extras: PyTree = None,
+    prioritized: bool = False,
+    memory: PyTree = None,
 ) -> Ring:
     """An empty ring for `capacity` transitions, rounded up to a multiple of `num_envs`.
 
     Observations keep the dtype of their space, and `bool` takes one bit. To store `extras`, give
-    an example for one step of all environments, as `act` returns it.
+    an example for one step of all environments, as `act` returns it. Likewise for `memory`.
     """
     num_envs = checked_number("num_envs", num_envs, int, low=1)
     rows = math.ceil(checked_number("capacity", capacity, int, low=1) / num_envs)
-    example = jax.eval_shape(lambda: _packed(blank(spec, 1), spec).replace(extras=extras))
+    example = jax.eval_shape(
+        lambda: _packed(blank(spec, 1), spec).replace(extras=extras, memory=memory)
+    )
     shapes, structure = jax.tree.flatten(example)
     fields = structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in shapes)
     row = jax.eval_shape(packing.pack, fields[1])
@@ -78,8 +86,9 @@ def add(ring: Ring, step: Transition) -> Ring:
     if any(x is not None for x in (step.steps, step.weight, step.next_action)):
         raise InputError("A ring stores plain steps: leave out steps, weight and next_action.")
     like = jax.tree.unflatten(*ring.fields)
-    if not same_structure(step.extras, like.extras):
-        raise InputError("extras must match the example that was given to replay.init.")
+    for name in ("extras", "memory"):
+        if not same_structure(getattr(step, name), getattr(like, name)):
+            raise InputError(f"{name} must match the example that was given to replay.init.")
 
     index = ring.cursor * ring.num_envs + jnp.arange(ring.num_envs)
     typed = jax.tree.map(lambda kind, x: jnp.asarray(x, kind.dtype), like, _packed(step, ring.spec))
@@ -157,9 +166,8 @@ def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Tr
         is_newest = positions // ring.num_envs == (ring.cursor - 1) % ring.rows
         reward, steps = returns.n_step_returns(window.reward, window.done | is_newest, gamma)
         last = at((index + ring.num_envs * (steps - 1)) % capacity)
-        batch = last.replace(
-            obs=batch.obs, action=batch.action, extras=batch.extras, reward=reward, steps=steps
-        )
+        begun = {name: getattr(batch, name) for name in ("obs", "action", "extras", "memory")}
+        batch = last.replace(**begun, reward=reward, steps=steps)
     return _map_observations(_unpack, batch, ring.spec)
 
 

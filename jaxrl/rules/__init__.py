@@ -3,7 +3,7 @@
 A `discount` is `gamma`, or 0 where the episode terminated. `Transition.discount` gives it.
 """
 
-from jaxrl.rules.distributions import Categorical, Gaussian, tanh_log_slope
+from jaxrl.rules.distributions import Categorical, Gaussian, Independent, tanh_log_slope
 from jaxrl.rules.exploration import epsilon_greedy, epsilon_greedy_value
 from jaxrl.rules.policies import approximate_kl, clipped_surrogate, standardized_advantages
 from jaxrl.rules.returns import discounted_returns, lambda_returns, n_step_returns
@@ -19,6 +19,7 @@ from jaxrl.rules.values import (
 __all__ = [
     "Categorical",
     "Gaussian",
+    "Independent",
     "approximate_kl",
     "categorical_projection",
     "clipped_surrogate",

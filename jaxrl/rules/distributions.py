@@ -1,7 +1,7 @@
 """Distributions over actions, batched over any leading axes."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jaxrl.rules.values import value_of
 
 
 class Categorical(NamedTuple):
-    """A softmax over discrete actions.
+    """A softmax over discrete actions. One whose logit is minus infinity is never taken.
 
     >>> round(float(Categorical(jnp.zeros(2)).entropy()), 3)
     0.693
@@ -29,7 +29,7 @@ class Categorical(NamedTuple):
 
     def entropy(self) -> jax.Array:
         log_probs = jax.nn.log_softmax(self.logits)
-        return -(jnp.exp(log_probs) * log_probs).sum(-1)
+        return -(jnp.exp(log_probs) * jnp.where(log_probs == -jnp.inf, 0, log_probs)).sum(-1)
 
 
 class Gaussian(NamedTuple):
@@ -60,7 +60,43 @@ class Gaussian(NamedTuple):
         return jnp.broadcast_to(terms, self.mean.shape).reshape(len(self.mean), -1).sum(1)
 
 
-Distribution = Categorical | Gaussian
+class Independent(NamedTuple):
+    """Actions of several parts: a pytree of distributions, each over `[batch, ...]`.
+
+    >>> coins = Independent({"flips": Categorical(jnp.zeros((1, 3, 2)))})
+    >>> round(float(coins.entropy()[0]), 3)
+    2.079
+    """
+
+    parts: Any
+
+    def sample(self, key: jax.Array) -> Any:
+        parts, structure = jax.tree.flatten(self.parts, _is_part)
+        keys = jax.tree.unflatten(structure, jax.random.split(key, len(parts)))
+        return self._each(lambda part, key: part.sample(key), keys)
+
+    def mode(self) -> Any:
+        return self._each(lambda part: part.mode())
+
+    def log_prob(self, action: Any) -> jax.Array:
+        return _total(self._each(lambda part, x: part.log_prob(x), action))
+
+    def entropy(self) -> jax.Array:
+        return _total(self._each(lambda part: part.entropy()))
+
+    def _each(self, function: Any, *others: Any) -> Any:
+        return jax.tree.map(function, self.parts, *others, is_leaf=_is_part)
+
+
+def _is_part(node: Any) -> bool:
+    return isinstance(node, Categorical | Gaussian)
+
+
+def _total(terms: Any) -> jax.Array:
+    return jnp.stack([x.reshape(len(x), -1).sum(1) for x in jax.tree.leaves(terms)]).sum(0)
+
+
+Distribution = Categorical | Gaussian | Independent
 
 
 def tanh_log_slope(u: jax.Array) -> jax.Array:
@@ -72,6 +108,6 @@ def tanh_log_slope(u: jax.Array) -> jax.Array:
     return 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # this form cannot overflow
 
 
-def choose(key: jax.Array, policy: Distribution, greedy: bool | jax.Array) -> jax.Array:
+def choose(key: jax.Array, policy: Distribution, greedy: bool | jax.Array) -> Any:
     """The most likely action if `greedy`, or else a sample."""
-    return jnp.where(greedy, policy.mode(), policy.sample(key))
+    return jax.tree.map(lambda *x: jnp.where(greedy, *x), policy.mode(), policy.sample(key))

@@ -106,7 +106,7 @@ def with_saved_range(config: Any, saved: dict[str, Any]) -> Any:
 
 
 def with_spaces_as_read(task: Task) -> Task:
-    """Bytes were scaled by their rank, every `n` counted from 0, and actions were floats."""
+    """Bytes scaled by rank, `n` counted from 0, actions were floats, and masks mere inputs."""
 
     def read(space: Any) -> Space | None:
         if hasattr(space, "n"):
@@ -123,4 +123,6 @@ def with_spaces_as_read(task: Task) -> Task:
     obs = declared.observation_space(task.env.observation_space(task.params), emitted, False, read)
     obs, space = jax.tree.map(scaled, obs), read(task.env.action_space(task.params))
     assert space is not None  # format 1 refused any other
-    return task.replace(spec=dataclasses.replace(task.spec, obs=obs, action=space))
+    return task.replace(
+        spec=dataclasses.replace(task.spec, obs=obs, action=space, obeys_mask=False)
+    )

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.core.settings import Settings, field_types, setting
+from jaxrl.core.spec import Spec
 from jaxrl.errors import InputError
 from jaxrl.networks import notation
 from jaxrl.networks.adapters import check_network
+from jaxrl.networks.recurrent import Recurrent
 from jaxrl.rules import schedules
 
 
@@ -17,6 +19,9 @@ class Config(Settings):
     """What every algorithm has."""
 
     scored_greedily: ClassVar[bool] = True  # False where the policy itself is stochastic
+    takes_memory: ClassVar[bool] = False
+    values_each_action: ClassVar[bool] = False  # then an action's parts are chosen together
+    default_layer_norm: ClassVar[bool] = False
 
     num_envs: int = setting(8, doc="Parallel environments.", low=1, static=True)
     gamma: float = setting(0.99, doc="The discount.", low=0, high=1)
@@ -34,8 +39,23 @@ class Config(Settings):
     def validate(self) -> None:
         super().validate()
         for name, network in vars(self).items():
+            if isinstance(network, Recurrent):
+                continue
             if name.endswith("network") and field_types(type(self))[name] == (Any,):
                 check_network(name, network)
+        if self.is_recurrent and not self.takes_memory:
+            raise InputError(
+                "This algorithm has no memory. Recurrent works in ppo, a2c, pqn and dqn."
+            )
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any of its networks has memory."""
+        return any(isinstance(value, Recurrent) for value in vars(self).values())
+
+    def hidden_from_actor(self, spec: Spec) -> tuple[str, ...]:
+        """The entries of an observation that a policy must not see."""
+        return spec.privileged
 
     @property
     def updates_per_call(self) -> int:
@@ -48,8 +68,25 @@ class Config(Settings):
         return tuple((name, str(notation.write(getattr(self, name)))) for name in names)
 
 
+class CriticConfig(Config):
+    """For algorithms with a critic beside their actor."""
+
+    critic_network: Any = setting(None, doc="The critic's torso, if not network.", wiring=True)
+    critic_only: tuple[str, ...] | None = setting(
+        None,
+        doc="Entries of a dict observation that the actor never sees. "
+        "By default, any that the environment calls privileged.",
+        wiring=True,
+    )
+
+    def hidden_from_actor(self, spec: Spec) -> tuple[str, ...]:
+        return spec.privileged if self.critic_only is None else self.critic_only
+
+
 class EpsilonConfig(Settings):
     """A linear schedule for the chance of a random action."""
+
+    values_each_action: ClassVar[bool] = True
 
     epsilon_start: float = setting(1.0, doc="Chance of a random action at first.", low=0, high=1)
     epsilon_end: float = setting(0.05, doc="That chance after epsilon_steps.", low=0, high=1)
@@ -89,15 +126,50 @@ class ReplayConfig(Config):
                 f"batch_size ({self.batch_size}) is larger than buffer_size ({self.buffer_size}). "
                 "Lower batch_size or raise buffer_size."
             )
-        if self.n_step * self.num_envs > self.buffer_size:
+        if (self.sequence_span or self.n_step) * self.num_envs > self.buffer_size:
+            needed = (
+                f"a sequence's {self.sequence_span}"
+                if self.sequence_span
+                else f"n_step ({self.n_step})"
+            )
             raise InputError(
-                f"buffer_size ({self.buffer_size}) cannot hold n_step ({self.n_step}) steps of "
+                f"buffer_size ({self.buffer_size}) cannot hold {needed} steps of "
                 f"num_envs ({self.num_envs}) environments. Raise buffer_size."
             )
 
+    @property
+    def sequence_span(self) -> int | None:
+        """The steps in each replayed sequence, or None where samples are single transitions."""
+        return None
+
+    @property
+    def warm_up(self) -> int:
+        """`learning_starts`, or later if the ring would not hold a sequence by then."""
+        return max(self.learning_starts, (self.sequence_span or 0) * self.num_envs)
+
     def step_at(self, updates: Any) -> Any:
         """The environment step that a run has reached after so many updates."""
-        return self.learning_starts + updates / self.replay_ratio
+        return self.warm_up + updates / self.replay_ratio
+
+
+class SequenceConfig(ReplayConfig):
+    """For those that replay sequences when their network is `Recurrent`."""
+
+    takes_memory: ClassVar[bool] = True
+
+    sequence_length: int = setting(
+        16,
+        doc="With memory: steps learned from in each of batch_size sequences.",
+        low=1,
+        static=True,
+    )
+    burn_in: int = setting(
+        8, doc="With memory: steps before those, which only refresh it.", low=0, static=True
+    )
+
+    @property
+    def sequence_span(self) -> int | None:
+        return self.burn_in + self.sequence_length + self.n_step - 1 if self.is_recurrent else None
 
 
 class RolloutConfig(Config):

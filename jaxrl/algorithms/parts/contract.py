@@ -11,7 +11,7 @@ from flax import struct
 from optax.schedules._inject import WrappedScheduleState  # of `inject_hyperparams`
 
 from jaxrl.algorithms.parts.configs import Config, EpsilonConfig
-from jaxrl.core.spaces import Spec
+from jaxrl.core.spec import Spec
 from jaxrl.networks.optimizers import DEFAULT_RATE, OptimizerConfig
 
 OPTAX_CLOCKS = optax.ScaleByScheduleState, WrappedScheduleState
@@ -71,6 +71,7 @@ class Algorithm:
         schedules: From a spec, a config and a step to logged values, such as the learning rate.
         priority: For prioritized replay, the metric that holds each sample's error.
         runs_per_core: From a spec and a config to the runs that `train` vmaps on a CPU core.
+        first_memory: With `remember`, for a `Recurrent` network. `jaxrl.dqn` shows both.
     """
 
     name: str
@@ -86,6 +87,8 @@ class Algorithm:
     schedules: Callable[[Spec, Any, Any], dict[str, Any]] = schedules
     priority: str | None = None
     runs_per_core: Callable[[Spec, Any], int] | None = None
+    first_memory: Callable[[Any, Any, int], Any] | None = None
+    remember: Callable[[Any, Any, Any], Any] | None = None
 
 
 def own_updates(state: Any) -> jax.Array:

@@ -12,8 +12,10 @@ from jaxrl import rules
 from jaxrl.algorithms.parts import contract
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.algorithms.parts.inputs import check, encoded, example, torso
+from jaxrl.core.masks import only_legal
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec
+from jaxrl.core.spaces import PyTree
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition, merge_axes
 from jaxrl.errors import InputError
 from jaxrl.networks import optimizers
@@ -74,6 +76,14 @@ def runs_per_core(spec: Spec, config: EstimatorConfig) -> int:
     return LANES if isinstance(features, Features) and features.size(spec) <= 2**16 else 1
 
 
+# For the `Algorithm` of each method that uses an estimator.
+DECLARATIONS: dict[str, Any] = {
+    "count_updates": contract.own_updates,
+    "schedules": schedules,
+    "runs_per_core": runs_per_core,
+}
+
+
 class Metrics(NamedTuple):
     """`td_error` is each sample's target minus its estimate, and `loss` half its mean square."""
 
@@ -118,7 +128,7 @@ class Estimator(NamedTuple):
 
     def action_values(self, params: PyTree, obs: PyTree) -> jax.Array:
         """`values`, with minus infinity for actions that a state does not offer."""
-        q, states = self.values(params, obs), self.spec.states
+        q, states = only_legal(self.values(params, obs), self.spec, obs), self.spec.states
         if states is None or states.action_counts is None:
             return q
         offered = jnp.array(states.action_counts)[jax.vmap(states.index)(obs)]

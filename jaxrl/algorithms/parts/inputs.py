@@ -1,16 +1,23 @@
 """From a config and a spec to a network's torso and its inputs."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
 
 from jaxrl.algorithms.parts.configs import Config
-from jaxrl.core.spaces import PyTree, Spec, batch_shape, encode, zeros
-from jaxrl.errors import InputError
+from jaxrl.algorithms.parts.sequences import nothing_seen
+from jaxrl.core import masks
+from jaxrl.core.memory import Seen, bare, on_obs
+from jaxrl.core.spaces import PyTree, batch_shape, encode, zeros
+from jaxrl.core.spec import Spec
+from jaxrl.errors import InputError, unknown
 from jaxrl.networks.adapters import as_module
 from jaxrl.networks.normalization import NormalizerConfig, Standardized
-from jaxrl.networks.torsos import default_network
+from jaxrl.networks.recurrent import Recurrent
+from jaxrl.networks.torsos import Without, default_network, without
 
 
 def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
@@ -20,15 +27,38 @@ def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
     if not isinstance(config, kind):
         wanted = f"{kind.__module__.rpartition('.')[2]}.Config()"
         raise InputError(f"init needs a {wanted}, or a preset's .config, not {type(config)}.")
+    masks.check(spec)
+    if hidden := config.hidden_from_actor(spec):
+        if not isinstance(spec.obs, Mapping):
+            raise InputError("critic_only names entries of a dict observation, and this is none.")
+        for name in set(hidden) - spec.obs.keys():
+            raise unknown("entry of the observation", name, spec.obs)
+        if masks.MASK in hidden or spec.obs.keys() <= set(hidden):
+            raise InputError(f"critic_only must leave the actor an entry, and any {masks.MASK}.")
     return dataclasses.replace(spec, wiring=config.wiring())
 
 
-def torso(spec: Spec, config: Config, chosen: Any = None) -> nn.Module:
-    """The `chosen` network, or else the config's, or else the default for these observations."""
+def torso(
+    spec: Spec, config: Config, chosen: Any = None, hidden: tuple[str, ...] = ()
+) -> nn.Module:
+    """The `chosen` network, or else the config's, or else the default for these observations.
+
+    It never sees the `hidden` entries.
+    """
     network = next((x for x in (chosen, config.network) if x is not None), None)
-    module = default_network(spec) if network is None else as_module(network)
-    is_standardized = config.normalize_obs and not isinstance(config, NormalizerConfig)
-    return Standardized(module) if is_standardized else module
+    inner = network.torso if isinstance(network, Recurrent) else network
+    module = as_module(inner) if inner is not None else None
+    if module is None:
+        module = default_network(without(hidden, spec.obs), config.default_layer_norm)
+    if config.normalize_obs and not isinstance(config, NormalizerConfig):
+        module = Standardized(module)
+    module = Without(module, hidden) if hidden else module
+    return network.around(module, spec) if isinstance(network, Recurrent) else module
+
+
+def actor_torso(spec: Spec, config: Config) -> nn.Module:
+    """The `torso` of a policy."""
+    return torso(spec, config, hidden=config.hidden_from_actor(spec))
 
 
 def check(spec: Spec, obs: PyTree, config: Config) -> None:
@@ -40,15 +70,33 @@ def check(spec: Spec, obs: PyTree, config: Config) -> None:
                 f"This state was built with {name}={built}, but the config has "
                 f"{mine.get(name)}. Use the state's own config, such as result.config(run)."
             )
-    batch_shape("obs", spec.obs, obs, ("batch",))
+    if config.is_recurrent and not isinstance(obs, Seen):
+        raise InputError("A Recurrent network takes memory.seeing(obs). See first_memory.")
+    (count,) = batch_shape("obs", spec.obs, bare(obs), ("batch",))
+    if isinstance(obs, Seen) and obs.memory.fresh.shape != (count,):
+        raise InputError(f"The memory must be that of {count} environments, as obs is.")
 
 
 def encoded(spec: Spec, obs: PyTree, config: Config) -> PyTree:
     """A batch of raw observations, checked and encoded for a network."""
     check(spec, obs, config)
-    return encode(spec.obs, obs, config.rescale_obs)
+    return on_obs(lambda x: masks.with_flags(spec, encode(spec.obs, x, config.rescale_obs), x), obs)
+
+
+def completed(spec: Spec, obs: PyTree, config: Config) -> PyTree:
+    """A batch for an actor, with zeros for any absent entries that only a critic would read."""
+    if not (hidden := config.hidden_from_actor(spec)) or not isinstance(bare(obs), Mapping):
+        return obs
+    spaces = {name: spec.obs[name] for name in hidden}
+    return on_obs(lambda x: {**zeros(spaces, len(jax.tree.leaves(x)[0])), **x}, obs)
+
+
+def actor_inputs(spec: Spec, obs: PyTree, config: Config) -> PyTree:
+    """`encoded`, for an `actor_torso`."""
+    return encoded(spec, completed(spec, obs, config), config)
 
 
 def example(spec: Spec, config: Config) -> PyTree:
     """Inputs to initialize a network with."""
-    return encoded(spec, zeros(spec.obs, 1), config)
+    obs = nothing_seen(spec, 1) if config.is_recurrent else zeros(spec.obs, 1)
+    return encoded(spec, obs, config)

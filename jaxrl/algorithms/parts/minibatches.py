@@ -1,5 +1,6 @@
 """Several shuffled passes over one rollout."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.algorithms.parts.configs import RolloutConfig
+from jaxrl.core.memory import Seen
 from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError
@@ -39,9 +41,26 @@ def run_epochs(
     samples: PyTree,
     config: MinibatchConfig,
 ) -> tuple[S, Any]:
-    """Call `learn` on each minibatch of each pass over `samples`, and average its metrics."""
+    """Call `learn` on each minibatch of each pass over `samples`, and average its metrics.
+
+    With memory, a minibatch holds whole sequences. They are cut only if environments are too few.
+    """
     count = len(jax.tree.leaves(samples)[0])
-    orders = shuffles(key, config.epochs, count)
+    size = _minibatch_size(count, config)
+    time = max((x.length for x in jax.tree.leaves(samples, _is_seen) if _is_seen(x)), default=1)
+    if time == 1:
+        orders = shuffles(key, config.epochs, count)
+    else:
+        envs = count // time
+        length = time * math.gcd(envs, config.minibatches) // config.minibatches
+        piece, env = jnp.divmod(shuffles(key, config.epochs, count // length), envs)
+        starts = (piece * length * envs + env).reshape(-1, 1, size // length)
+        orders = starts + envs * jnp.arange(length)[:, None]
+        samples = jax.tree.map(
+            lambda x: x.replace(length=length) if _is_seen(x) and x.length > 1 else x,
+            samples,
+            is_leaf=_is_seen,
+        )
 
     def on_rows(state: S, rows: jax.Array) -> tuple[S, Any]:
         return learn(
@@ -49,7 +68,7 @@ def run_epochs(
             jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="promise_in_bounds"), samples),
         )
 
-    state, metrics = scan(on_rows, state, orders.reshape(-1, _minibatch_size(count, config)))
+    state, metrics = scan(on_rows, state, orders.reshape(-1, size))
     return state, jax.tree.map(jnp.mean, metrics)
 
 
@@ -73,6 +92,10 @@ def shuffles(key: jax.Array, rows: int, count: int) -> jax.Array:
         return jnp.where(coin >> 31 == 1, partner, position), None
 
     return unrolled(swap, jnp.broadcast_to(jnp.arange(count), (rows, count)), rounds)[0]
+
+
+def _is_seen(node: Any) -> bool:
+    return isinstance(node, Seen)
 
 
 def _minibatch_size(count: int, config: MinibatchConfig) -> int:

@@ -132,7 +132,9 @@ class C51(_Distribution):
     high: Any
 
     def mean(self, output: jax.Array) -> jax.Array:
-        return (jax.nn.softmax(output, 0) * self._support(output)).sum(0)
+        is_illegal = output[0] == -jnp.inf
+        chance = jax.nn.softmax(jnp.where(is_illegal, 0, output), 0)
+        return jnp.where(is_illegal, -jnp.inf, (chance * self._support(output)).sum(0))
 
     def backup(self, next_output: jax.Array, reward: Any, discount: Any) -> jax.Array:
         moved = rules.td_target(

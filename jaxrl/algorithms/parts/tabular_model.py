@@ -16,6 +16,9 @@ class Model(NamedTuple):
     seen: jax.Array  # [states]: its first `num_seen` entries are the states acted in
     num_seen: jax.Array
     clock: jax.Array  # real steps so far
+    # With masks. Outcomes differ in theirs, since a state need not always have the same one.
+    legal: Any = None  # [states, actions]: whether it has ever been legal there
+    next_legal: Any = None  # [states, actions, slots, actions]
 
 
 class Imagined(NamedTuple):
@@ -26,16 +29,20 @@ class Imagined(NamedTuple):
     reward: jax.Array
     next_state: jax.Array
     terminated: jax.Array
+    legal: Any = None
+    next_legal: Any = None
 
 
-def init(states: int, actions: int, slots: int) -> Model:
+def init(states: int, actions: int, slots: int, is_masked: bool = False) -> Model:
     """An empty model, in which every action stays put and earns nothing."""
     shape = (states, actions, slots)
     staying = jnp.broadcast_to(2 * jnp.arange(states)[:, None, None], shape)
     counts = jnp.zeros(shape, jnp.int32)
-    return Model(
+    model = Model(
         staying, counts, jnp.zeros(shape), counts[..., 0], counts[:, 0, 0], *jnp.zeros(2, jnp.int32)
     )
+    flags = {"legal": jnp.zeros(shape[:2], bool), "next_legal": jnp.zeros((*shape, actions), bool)}
+    return model._replace(**flags) if is_masked else model
 
 
 def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model:
@@ -46,11 +53,19 @@ def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model
     """
     pair, outcome = (real.state, real.action), 2 * real.next_state + real.terminated
     known = (model.outcome[pair] == outcome) & (model.visits[pair] > 0)
+    if model.legal is not None:
+        known &= (model.next_legal[pair] == real.next_legal).all(-1)
     slot = (*pair, jnp.where(known, -1, model.visits[pair]).argmin())
     visits = 1 if forget else model.visits[slot] + 1
     takes_over = jax.random.uniform(key) * visits < 1
     is_new = model.last_tried[real.state].max() == 0
-    return Model(
+    if model.legal is not None:
+        kept = jnp.where(takes_over, real.next_legal, model.next_legal[slot])
+        model = model._replace(
+            legal=model.legal.at[real.state].max(real.legal),
+            next_legal=model.next_legal.at[slot].set(kept),
+        )
+    return model._replace(
         outcome=model.outcome.at[slot].set(jnp.where(takes_over, outcome, model.outcome[slot])),
         visits=model.visits.at[slot].set(visits),
         reward=model.reward.at[slot].add((real.reward - model.reward[slot]) / visits),
@@ -69,7 +84,12 @@ def sample(key: jax.Array, model: Model, count: int, offered: Any = None) -> Ima
     action = _pick(action_noise, tried)
     slot = (state, action, _pick(slot_noise, _at(model.visits, state, action)))
     outcome = _at(model.outcome, *slot)
-    return Imagined(state, action, _at(model.reward, *slot), outcome >> 1, (outcome & 1) == 1)
+    found = Imagined(state, action, _at(model.reward, *slot), outcome >> 1, (outcome & 1) == 1)
+    if model.legal is None:
+        return found
+    is_tried = _at(model.visits, *slot)[:, None] > 0
+    staying = _at(model.legal, state)
+    return found._replace(next_legal=jnp.where(is_tried, _at(model.next_legal, *slot), staying))
 
 
 def _at(table: Any, *index: jax.Array) -> jax.Array:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxrl.algorithms.parts.configs import ReplayConfig
+from jaxrl.algorithms.parts.configs import CriticConfig, ReplayConfig
 from jaxrl.algorithms.parts.contract import with_metrics
 from jaxrl.algorithms.parts.inputs import encoded, example, torso
 from jaxrl.core.settings import setting
-from jaxrl.core.spaces import PyTree, Spec, zeros
+from jaxrl.core.spaces import PyTree, zeros
+from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
@@ -19,14 +20,13 @@ from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.variables import apply, followed
 
 
-class TwinConfig(RewardScaleConfig, OptimizerConfig, ReplayConfig):
+class TwinConfig(RewardScaleConfig, OptimizerConfig, CriticConfig, ReplayConfig):
     """For off-policy actor-critics with continuous actions."""
 
     num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
     replay_ratio: float = setting(
         1.0, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
     )
-    critic_network: Any = setting(None, doc="The critic's torso, if not network.", wiring=True)
     tau: float = setting(0.005, doc="The Polyak weight of each target update.", low=0, high=1)
     max_grad_norm: float | None = setting(None, doc="The norm to clip gradients to.", low=1e-12)
 
@@ -59,8 +59,8 @@ class Fit(NamedTuple):
 
 def init(key: jax.Array, spec: Spec, config: TwinConfig) -> Critics:
     """Two fresh networks, with their targets equal to them."""
-    inputs = example(spec, config), zeros(spec.action, 1)
-    network = ActionValue(torso(spec, config, config.critic_network), spec.bounded_actions)
+    inputs = example(spec, config), zeros(spec.bounded_actions, 1)
+    network = ActionValue(torso(spec, config, config.critic_network), spec)
     params = tuple(network.init(one, *inputs) for one in jax.random.split(key))
     return Critics(optimizers.learner(params, config), jax.tree.map(jnp.copy, params))
 
@@ -70,7 +70,7 @@ def values(
 ) -> jax.Array:
     """Each network's `Q(s, a)`, `[networks, batch]`."""
     network, inputs = (
-        ActionValue(torso(spec, config, config.critic_network), spec.action),
+        ActionValue(torso(spec, config, config.critic_network), spec),
         encoded(spec, obs, config),
     )
     return jnp.stack([apply(network, one, inputs, action) for one in params])
