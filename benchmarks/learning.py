@@ -25,8 +25,10 @@ class Cell(NamedTuple):
     env: str
     published: float
     source: str
-    slack: float = 0.0  # how far below the published figure still counts as met, as a share of it
     published_protocol: bool = False
+    seeds: int = 32
+    episodes: int = 100
+    params: tuple = ()
 
     @property
     def name(self):
@@ -45,7 +47,7 @@ RAINBOW = {"SpaceInvaders": 92}
 GYMNAX_BLINES = {"Asterix": 15, "Breakout": 28, "Freeway": 58, "SpaceInvaders": 131}
 CELLS = [
     *(
-        Cell(algorithm, env, score, "zoo", slack=0.05)
+        Cell(algorithm, env, score, "zoo")
         for algorithm, scores in ZOO.items()
         for env, score in zip(CLASSIC, scores, strict=False)
     ),
@@ -56,19 +58,20 @@ CELLS = [
     Cell("reinforce", "Pendulum-v1", -250, "floor"),
     Cell("sac", "Pendulum-v1", -170, "floor"),
     Cell("td3", "Pendulum-v1", -170, "floor"),
-    Cell("dyna_q", "FrozenLake-misc", 0.744, "optimum", slack=0.05),
-    *(Cell("dqn", f"{game}-MinAtar", x, "YT", 0, True) for game, x in YOUNG_AND_TIAN.items()),
-    *(Cell("rainbow", f"{game}-MinAtar", x, "OC", 0, True) for game, x in RAINBOW.items()),
-    *(Cell("pqn", f"{game}-MinAtar", x, "blines") for game, x in GYMNAX_BLINES.items()),
+    Cell("dyna_q", "FrozenLake-misc", 0.744, "optimum", episodes=1_000),
+    *(Cell("dqn", f"{game}-MinAtar", x, "YT", True, 4) for game, x in YOUNG_AND_TIAN.items()),
+    *(Cell("rainbow", f"{game}-MinAtar", x, "OC", True, 4) for game, x in RAINBOW.items()),
+    *(Cell("pqn", f"{game}-MinAtar", x, "blines", seeds=4) for game, x in GYMNAX_BLINES.items()),
+    *(Cell(name, "CartPoleNoVel-v1", 475, "floor", seeds=16) for name in ("ppo", "pqn", "dqn")),
+    Cell("ppo", "PendulumNoVel-v1", -218, "zoo, LSTM", seeds=16),
+    Cell("ppo", "MemoryChain-bsuite", 0.9, "floor", seeds=16, params=(("memory_length", 100),)),
 ]
 
 
 def train(cell, seeds):
-    env = jaxrl.make_env(cell.env, published_protocol=cell.published_protocol)
-    count = seeds or (4 if cell.env.endswith("MinAtar") else 32)
-    chosen = range(FIRST_SEED, FIRST_SEED + count)
-    episodes = 1_000 if cell.env == "FrozenLake-misc" else 100
-    return jaxrl.train(env, cell.algorithm, seeds=chosen, eval_episodes=episodes, progress=False)
+    env = jaxrl.make_env(cell.env, dict(cell.params), published_protocol=cell.published_protocol)
+    chosen = range(FIRST_SEED, FIRST_SEED + (seeds or cell.seeds))
+    return jaxrl.train(env, cell.algorithm, seeds=chosen, eval_episodes=cell.episodes)
 
 
 def measure(cell, seeds):
@@ -89,11 +92,14 @@ def measure(cell, seeds):
 
 
 def row(cell, outcome):
-    met = outcome["iqm"] >= cell.published - cell.slack * abs(cell.published)
+    short = (cell.published - outcome["iqm"]) / abs(cell.published)
+    verdict = "met" if short <= 0 else "within 5%" if short <= 0.05 else "**missed**"
     estimate = jaxrl.stats.Estimate(outcome["iqm"], outcome["low"], outcome["high"])
     columns = [
         f"`{cell.algorithm}`",
-        cell.env + (", published protocol" if cell.published_protocol else ""),
+        cell.env
+        + (", published protocol" if cell.published_protocol else "")
+        + "".join(f", {k} {x}" for k, x in cell.params),
         f"{outcome['steps']:,}",
         f"{outcome['updates']:,}",
         f"{outcome['seeds']}"
@@ -101,7 +107,7 @@ def row(cell, outcome):
         "greedy" if outcome["greedy"] else "sampled",
         str(estimate),
         f"{cell.published:g} ({cell.source})",
-        "met" if met else "**missed**",
+        verdict,
     ]
     return f"| {' | '.join(columns)} |"
 
@@ -120,7 +126,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="Choose cells by words in their names.")
     parser.add_argument("--without", default="", help="Leave out cells whose names contain this.")
-    parser.add_argument("--seeds", type=int, help="Default: 32, or 4 on MinAtar.")
+    parser.add_argument("--seeds", type=int, help="Default: 32, or fewer for slow cells.")
     parser.add_argument("--no-save", action="store_true", help="Only print.")
     flags = parser.parse_args()
     cells = [cell for cell in CELLS if all(word in cell.name for word in flags.words)]

@@ -183,7 +183,7 @@ def test_minibatches_hold_every_step_once_and_in_order(minibatches, length):
         assert seen.length == length
         return visits.at[seen.obs].add((jnp.diff(rows, axis=0) == 4).all()), 0.0
 
-    samples = Seen(np.arange(24), None, 6)
+    samples = Seen(np.arange(24), Memory(None, None, None, None), 6)
     assert (
         jax.jit(lambda: run_epochs(key(), learn, jnp.zeros(24), samples, config)[0])() == 1
     ).all()

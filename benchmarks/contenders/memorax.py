@@ -23,7 +23,7 @@ def prepare(work: w.Workload, steps: int, seeds: int) -> Prepared:
     env, params = gymnax.make(work.env)
 
     def network(head: nn.Module) -> nn.Module:
-        layers = [x for width in work.hidden for x in (nn.Dense(width), nn.relu)]
+        layers = tuple(x for width in work.hidden for x in (nn.Dense(width), nn.relu))
         inputs = networks.FeatureExtractor(nn.Sequential(layers))
         return networks.Network(inputs, networks.RNN(cell=nn.GRUCell(work.memory)), head)
 

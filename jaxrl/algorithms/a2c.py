@@ -75,6 +75,10 @@ class State(TrainState):
     steps: jax.Array
     spec: Spec = struct.field(pytree_node=False)
 
+    def cut_episodes(self) -> "State":
+        running = jax.tree.map(jnp.zeros_like, self.normalizer.running_return)
+        return self.replace(normalizer=self.normalizer._replace(running_return=running))
+
 
 class Metrics(NamedTuple):
     """`value_loss` is half the critic's mean squared error. The last two are PPO's."""

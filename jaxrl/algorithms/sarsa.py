@@ -46,6 +46,12 @@ class State(q_learning.State):
 
     waiting: Transition | None
 
+    def cut_episodes(self) -> "State":
+        if self.waiting is None:
+            return self
+        truncated = self.waiting.truncated.at[-1].set(True)
+        return self.replace(waiting=self.waiting.replace(truncated=truncated))
+
 
 def init(key: jax.Array, spec: Spec, config: Config) -> State:
     """A fresh estimate."""

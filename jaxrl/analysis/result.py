@@ -12,11 +12,12 @@ from jaxrl.analysis import exported
 from jaxrl.analysis.record import Record
 from jaxrl.analysis.report import summary
 from jaxrl.core.settings import checked_flag, checked_number
+from jaxrl.core.waiting import waiting
 from jaxrl.errors import InputError
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.evaluation import evaluate
-from jaxrl.runtime import programs
+from jaxrl.runtime import placement, programs
 from jaxrl.runtime.plan import Plan
 from jaxrl.storage import checkpoints
 from jaxrl.storage.snapshot import BEST, with_keys
@@ -109,16 +110,18 @@ class Result(Record):
         self, run: int = 0, episodes: int = 100, seed: int = 0, greedy: bool | None = None
     ) -> dict[str, float]:
         """Score a run's policy again, on new episodes."""
-        scores = _evaluate(
-            programs.seed_key(checked_number("seed", seed, int, low=0)),
-            self.setup(run),
-            self.state(run),
-            self._steps_of(run),
-            episodes=checked_number("episodes", episodes, int, low=1),
-            max_steps=self.experiment["eval_max_steps"],
-            greedy=self._greedy(greedy),
-        )
-        return {name: float(score) for name, score in scores.items()}
+        with self.setup(run).task.session(1, placement.cores()), waiting("Evaluating"):
+            scores = _evaluate(
+                programs.seed_key(checked_number("seed", seed, int, low=0)),
+                self.setup(run),
+                self.state(run),
+                self._steps_of(run),
+                episodes=checked_number("episodes", episodes, int, low=1),
+                max_steps=self.experiment["eval_max_steps"],
+                greedy=self._greedy(greedy),
+            )
+            jax.effects_barrier()
+            return {name: float(score) for name, score in scores.items()}
 
     def save_gif(
         self, path: str | Path, run: int = 0, seed: int = 0, greedy: bool | None = None

@@ -17,6 +17,8 @@ from jaxrl.analysis import report
 from jaxrl.analysis.result import Result
 from jaxrl.cli import train_flags
 from jaxrl.core.settings import checked_number
+from jaxrl.core.waiting import shown
+from jaxrl.envs import adapters
 from jaxrl.envs.make import env_names
 from jaxrl.errors import InputError
 from jaxrl.experiment import api, config_file
@@ -30,9 +32,10 @@ CACHE_BYTES = 2**30
 def train(arguments: list[str]) -> None:
     document, flags = train_flags.parse(arguments)
     _prepare(flags)
-    plan, source = config_file.to_plan(document), document.get("start_from")
-    source = notation.read({"start_from": source})["start_from"]
-    _report(api.start(plan, flags.out, not flags.quiet, _logger(flags), source), flags)
+    source = notation.read({"start_from": document.get("start_from")})["start_from"]
+    with shown(not flags.quiet):
+        plan = config_file.to_plan(document)
+        _report(api.start(plan, flags.out, not flags.quiet, _logger(flags), source), flags)
 
 
 def resume(flags: argparse.Namespace) -> None:
@@ -93,8 +96,15 @@ def bench(flags: argparse.Namespace) -> None:
 
 
 def list_names(flags: argparse.Namespace) -> None:
+    if flags.suite:
+        print(*env_names(flags.suite), sep="\n")
+        return
     print("Algorithms:", *(name.replace("_", "-") for name in registry.names()), sep="\n  ")
     print("Environments:", *sorted(env_names()), sep="\n  ")
+    print("Other suites, as SUITE/NAME. For their names: jaxrl list SUITE")
+    for suite in adapters.PACKAGES:
+        status = "installed" if adapters.is_installed(suite) else adapters.install_command(suite)
+        print(f"  {suite:12}{status}")
 
 
 COMMANDS: dict[str, Callable[[Any], None]] = {

@@ -98,5 +98,6 @@ def _parser() -> Parser:
     bench.add_argument("--scale", type=float, default=1, help="Multiplies the length of each.")
     bench.add_argument("--compare", nargs=2, metavar="FILE", help="Compare two reports instead.")
 
-    command("list", "List the algorithms and environments.")
+    listing = command("list", "List the algorithms, the environments and the other suites.")
+    listing.add_argument("suite", nargs="?", help="List this suite's tasks instead.")
     return parser

@@ -1,7 +1,8 @@
 """What the loops need from an environment."""
 
+import contextlib
 import fnmatch
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +53,16 @@ class Episodes(NamedTuple):
     info: jax.Array | None = None
 
 
+class Recipe(dict[str, Any]):
+    """How a config file asks for a task. It has no part in what is compiled."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe)
+
+
 class Environment(struct.PyTreeNode):
     """A batch of environments as pure functions. A subclass defines `begin` and `advance`.
 
@@ -59,12 +70,15 @@ class Environment(struct.PyTreeNode):
         params: A dataclass of numbers that can be traced and swept, or None.
         shared_luck: Whether all environments should get the same random numbers.
         logged: The entries of `info` that `log_info` chose.
+        is_outside: Whether it runs outside JAX, so that its state cannot be stored or restored.
     """
 
     params: Any
     spec: Spec = struct.field(pytree_node=False)
     shared_luck: bool = struct.field(pytree_node=False, default=False, kw_only=True)
     logged: tuple[str, ...] = struct.field(pytree_node=False, default=(), kw_only=True)
+    recipe: Recipe | None = struct.field(pytree_node=False, default=None, kw_only=True)
+    is_outside: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -81,6 +95,16 @@ class Environment(struct.PyTreeNode):
         """The objects whose classes and arguments make this task what it is, innermost first."""
         return [self.replace(params=None)]
 
+    @property
+    def lanes(self) -> int | None:
+        """The size of every batch, if that is fixed."""
+        return None
+
+    @property
+    def is_single(self) -> bool:
+        """Whether there is only one batch, which every run and evaluation must take in turn."""
+        return False
+
     def begin(self, key: jax.Array, count: int, clock: Any) -> tuple[PyTree, PyTree]:
         """The observations and states of `count` fresh episodes, after `clock` steps of each."""
         raise NotImplementedError
@@ -88,6 +112,29 @@ class Environment(struct.PyTreeNode):
     def advance(self, key: jax.Array, state: PyTree, action: PyTree) -> Step:
         """One step of every environment."""
         raise NotImplementedError
+
+    def end(self, state: PyTree) -> None:
+        """Release whatever a batch holds outside JAX."""
+
+    def session(self, runs: int = 1, cores: int = 1) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work of `runs` on `cores`. Then closes all, and raises any `error`."""
+        return contextlib.nullcontext()
+
+    def error(self) -> BaseException | None:
+        """What it has raised in this `session`. Every step since is worthless."""
+        return None
+
+    def has_failed(self, state: PyTree) -> Any:
+        """Whether a batch's last step came after an `error`."""
+        return False
+
+    def for_drawing(self) -> Self:
+        """The same task, made so that it can `draw`."""
+        return self
+
+    def draw(self, state: PyTree) -> Any:
+        """One environment's state as `[height, width, 3]` bytes, or None without a renderer."""
+        return None
 
     def with_params(self, params: Any) -> Self:
         """The same environment under other parameters, which may be traced."""
@@ -124,18 +171,22 @@ class Environment(struct.PyTreeNode):
         """Logs the entries of `info` that match a shell pattern. Nested names join by "/"."""
         if not patterns:
             return self
+        names = self.info_names()
+        for pattern in patterns:
+            if not fnmatch.filter(names, pattern):
+                raise unknown("number in the environment's info", pattern, names)
+        chosen = (name for pattern in patterns for name in fnmatch.filter(names, pattern))
+        return self.replace(logged=tuple(dict.fromkeys(chosen)))
+
+    def info_names(self) -> list[str]:
+        """The entries of `info` that are one number for each environment."""
 
         def first_info(task: Environment, key: jax.Array) -> Any:
             action = task.applied(zeros(self.spec.action, 1))
             return task.advance(key, task.reset(key, 1).state, action).info
 
         info = _flat(jax.eval_shape(first_info, self, jax.random.key(0)))
-        names = [name for name, x in info.items() if x.size == 1 and name != "final_observation"]
-        for pattern in patterns:
-            if not fnmatch.filter(names, pattern):
-                raise unknown("number in the environment's info", pattern, names)
-        chosen = (name for pattern in patterns for name in fnmatch.filter(names, pattern))
-        return self.replace(logged=tuple(dict.fromkeys(chosen)))
+        return [name for name, x in info.items() if x.size == 1 and name != "final_observation"]
 
     def _typed(self, obs: PyTree) -> PyTree:
         return jax.tree.map(lambda space, x: jnp.asarray(x, space.dtype), self.spec.obs, obs)

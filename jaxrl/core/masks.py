@@ -37,9 +37,9 @@ def check(spec: Spec) -> None:
         name, space = MASK + jax.tree_util.keystr(path), spaces.get(path)
         if space is None or isinstance(space, Box):
             raise InputError(f"{name} has no discrete action in its place, in {spec.action}.")
-        if mask.shape not in space.mask_shapes:
+        if mask.shape != space.mask_shape:
             raise InputError(
-                f"{name} must have shape {list(space.mask_shapes[0])}, with a flag for each "
+                f"{name} must have shape {list(space.mask_shape)}, with a flag for each "
                 f"choice, not {list(mask.shape)}."
             )
 
@@ -49,7 +49,7 @@ def fitting_actions(obs: PyTree, action: PyTree) -> PyTree:
     mask = obs.get(MASK) if isinstance(obs, Mapping) else None
     if isinstance(action, MultiDiscrete) and isinstance(mask, Box):
         is_joint = len(action.counts) > 1 and mask.shape == action.counts
-        return Combinations(action) if is_joint else action
+        return Combinations(action, is_joint) if is_joint else action
     return action
 
 
@@ -69,10 +69,13 @@ def without_mask(spec: Spec, obs: PyTree) -> PyTree:
 
 
 def with_flags(spec: Spec, inputs: PyTree, obs: PyTree) -> PyTree:
-    """A network's `inputs`, with the mask of `obs` as 0 and 1 however the rest was scaled."""
+    """A network's `inputs`, with the mask of `obs` as flat 0 and 1, however the rest is scaled."""
     if not is_masked(spec):
         return inputs
-    return {**inputs, MASK: jax.tree.map(lambda x: jnp.float32(x != 0), obs[MASK])}
+    return {
+        **inputs,
+        MASK: jax.tree.map(lambda x: jnp.float32(x != 0).reshape(len(x), -1), obs[MASK]),
+    }
 
 
 def uniform(key: jax.Array, spec: Spec, obs: PyTree) -> PyTree:

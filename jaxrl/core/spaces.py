@@ -46,9 +46,9 @@ class Discrete:
         return self.n
 
     @property
-    def mask_shapes(self) -> list[tuple[int, ...]]:
-        """Those that one observation's `action_mask` may have."""
-        return [(self.n,)]
+    def mask_shape(self) -> tuple[int, ...]:
+        """That of one observation's `action_mask`."""
+        return (self.n,)
 
     def legal(self, mask: jax.Array) -> jax.Array:
         """A batch of masks as `[batch, n]` flags."""
@@ -99,9 +99,9 @@ class MultiDiscrete:
         return sum(self.counts)
 
     @property
-    def mask_shapes(self) -> list[tuple[int, ...]]:
+    def mask_shape(self) -> tuple[int, ...]:
         """An `action_mask` lists each part's flags in turn."""
-        return [(self.width,)]
+        return (self.width,)
 
     def scores(self, outputs: jax.Array, mask: Any = None) -> jax.Array:
         """`[batch, *shape, choices]`, with minus infinity for illegal choices and for padding."""
@@ -136,6 +136,7 @@ class Box:
         scale: What a network's input is divided by. By default 255 for bytes, unless their bounds
             show them to be small counts, and otherwise 1.
         inward: How far inside its bound a policy starts, where an action has only one.
+        channels_first: An image leads with its channels, or with its stacked frames.
     """
 
     low: Any
@@ -144,6 +145,7 @@ class Box:
     dtype: np.dtype[Any]
     scale: float
     inward: float
+    channels_first: bool
 
     def __init__(
         self,
@@ -153,6 +155,7 @@ class Box:
         dtype: Any = np.float32,
         scale: float | None = None,
         inward: float = 1,
+        channels_first: bool = False,
     ) -> None:
         if not np.iterable(shape):
             raise InputError(f"A Box's shape is a tuple, such as (4,), not {shape!r}.")
@@ -168,7 +171,9 @@ class Box:
         highest = np.max(self.high, initial=0)
         is_bytes = highest >= SMALL_COUNT if highest < NO_BOUND else len(shape) >= 2
         default = 255 if self.dtype == np.uint8 and is_bytes else 1
-        vars(self).update(scale=default if scale is None else scale, inward=inward)
+        vars(self).update(
+            scale=default if scale is None else scale, inward=inward, channels_first=channels_first
+        )
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -186,6 +191,11 @@ class Box:
     def width(self) -> int:
         """How many elements it has."""
         return math.prod(self.shape)
+
+    @property
+    def image_size(self) -> tuple[int, ...]:
+        """Its height and width, or nothing if it is no image."""
+        return self.shape[1:3] if self.channels_first else self.shape[:2] * (len(self.shape) == 3)
 
     @property
     def radius(self) -> np.ndarray:
@@ -231,21 +241,22 @@ class Combinations(Discrete):
     """Each combination of the `parts` as one action. The last part runs fastest."""
 
     parts: Any = None
+    is_joint: bool = False  # whether a mask has a flag for each combination, or each part's choices
 
-    def __init__(self, parts: MultiDiscrete) -> None:
-        vars(self).update(parts=parts, n=math.prod(parts.counts), start=0)
+    def __init__(self, parts: MultiDiscrete, is_joint: bool = False) -> None:
+        vars(self).update(parts=parts, is_joint=is_joint, n=math.prod(parts.counts), start=0)
 
     def applied(self, action: Any) -> jax.Array:
         each = jnp.stack(jnp.unravel_index(action, self.parts.counts), -1)
         return self.parts.applied(each.reshape(*jnp.shape(action), *self.parts.shape))
 
     @property
-    def mask_shapes(self) -> list[tuple[int, ...]]:
-        return [*self.parts.mask_shapes, self.parts.counts]
+    def mask_shape(self) -> tuple[int, ...]:
+        return self.parts.counts if self.is_joint else self.parts.mask_shape
 
     def legal(self, mask: jax.Array) -> jax.Array:
         counts = self.parts.counts
-        if mask.shape[1:] == counts:
+        if self.is_joint:
             return super().legal(mask.reshape(len(mask), -1))
         each = map(_some_or_all, jnp.split(mask != 0, np.cumsum(counts)[:-1].tolist(), 1))
         choices = np.unravel_index(np.arange(self.n), counts)
@@ -286,16 +297,18 @@ def batch_shape(
 def encode(spaces: PyTree, obs: PyTree, rescale: bool = False) -> PyTree:
     """Raw observations as a network's float32 input.
 
-    Indices become one-hot, and bytes span [0, 1]. `rescale` maps bounded elements to [-1, 1].
+    Indices become one-hot, bytes span [0, 1], and channels go last. `rescale` maps bounded
+    elements to [-1, 1].
     """
 
     def encode_leaf(space: Space, x: jax.Array) -> jax.Array:
         if isinstance(space, Discrete):
             return jax.nn.one_hot(jnp.asarray(x) - space.start, space.n)
         x = jnp.asarray(x, jnp.float32)
-        if rescale:
-            return space.to_unit(x)
-        return x if space.scale == 1 else x / space.scale
+        x = space.to_unit(x) if rescale else x if space.scale == 1 else x / space.scale
+        if space.channels_first:
+            x = jnp.moveaxis(x, 1, 3).reshape(len(x), *space.shape[1:3], -1)
+        return x
 
     return jax.tree.map(encode_leaf, spaces, obs)
 

@@ -14,14 +14,14 @@ from jaxrl.core.settings import is_traced
 from jaxrl.core.spaces import SMALL_COUNT, Box, Discrete, PyTree, Space, zeros
 from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
-from jaxrl.envs import declared
+from jaxrl.envs import adapters, declared
 from jaxrl.envs.finite import known_states
 from jaxrl.envs.make import NO_LIMIT, make_env
 from jaxrl.envs.task import Task
 from jaxrl.envs.wrappers import TRANSPARENT, FrameStack, layers
 from jaxrl.errors import InputError
 
-Env = str | tuple[Any, Any] | Environment
+Env = Any  # a name, an `Environment`, a gymnax `(env, params)` pair, or another suite's object
 
 # These emit only 0 and 1, as floats. Declared bounds cannot be trusted to tell.
 _BINARY = (
@@ -37,12 +37,12 @@ _BINARY = (
 
 
 def make_task(env: Env) -> Environment:
-    """The environment for a name or a gymnax `(env, params)` pair."""
-    if isinstance(env, Environment):
+    """The environment for a name, a gymnax `(env, params)` pair or another suite's object."""
+    if isinstance(env := resolved(env), Environment):
         return env
     if jax.config.read("jax_enable_x64"):
         raise InputError("gymnax's environments break in 64-bit mode. Turn jax_enable_x64 off.")
-    raw, params = _checked_pair(make_env(env) if isinstance(env, str) else env)
+    raw, params = _checked_pair(env)
     known = _without_tracers(raw, params)
     try:
         with jax.ensure_compile_time_eval():
@@ -62,6 +62,13 @@ def make_task(env: Env) -> Environment:
     return task if known is params else task.with_params(params)
 
 
+def resolved(env: Env) -> Any:
+    """An `Environment`, or else what should be a gymnax pair."""
+    if isinstance(env, str):
+        return make_env(env)
+    return env if isinstance(env, Environment) else adapters.adapt(env) or env
+
+
 def remade(task: Environment, params: Any) -> Environment:
     """`task` under other parameters, with the spaces that they give it."""
     return make_task((task.env, params)) if isinstance(task, Task) else task.with_params(params)
@@ -71,14 +78,12 @@ def _checked_pair(pair: Any) -> tuple[Any, Any]:
     is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and hasattr(pair[0], "step")
     if not is_pair or any(isinstance(x, type) for x in pair):
         raise InputError(
-            f"env must be a name, a gymnax (env, params) pair or an Environment, not {pair!r}."
+            "env must be a name, a gymnax (env, params) pair, an Environment or an environment of "
+            f"one of the suites in jaxrl list, not {pair!r}."
         )
     env, params = pair
     if not callable(getattr(env, "action_space", None)):
-        raise InputError(
-            "env must follow gymnax's interface. Drive a Gymnasium environment from a loop of "
-            "your own, with an algorithm's act and update."
-        )
+        raise InputError("In an (env, params) pair, env must follow gymnax's interface.")
     params = getattr(env, "default_params", None) if params is None else params
     if getattr(params, "max_steps_in_episode", NO_LIMIT) is None:
         params = dataclasses.replace(cast(Any, params), max_steps_in_episode=NO_LIMIT)

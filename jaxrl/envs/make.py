@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from gymnax.environments.classic_control import cartpole
 
+from jaxrl.core.environment import Recipe
 from jaxrl.core.settings import MAX_COUNT, checked_flag, checked_number, is_traced
-from jaxrl.envs import textbook
+from jaxrl.envs import adapters, textbook
 from jaxrl.envs.wrappers import StickyActions, WithoutVelocity, layers
 from jaxrl.errors import InputError, unknown
 
@@ -38,8 +39,10 @@ for _name, _task in textbook.TASKS.items():
     gymnax.register(_name, _task)
 
 
-def env_names() -> list[str]:
-    """Every name that `make_env` accepts. MNISTBandit is left out, because it downloads data."""
+def env_names(suite: str | None = None) -> list[str]:
+    """The built-in names, or a `suite`'s. MNISTBandit is left out, because it downloads data."""
+    if suite is not None:
+        return adapters.names(suite)
     return [name for name in (*gymnax.registered_envs, *VELOCITIES) if name != "MNISTBandit-bsuite"]
 
 
@@ -49,11 +52,11 @@ def make_env(
     wrappers: Sequence[Callable[[Any], Any]] = (),
     published_protocol: bool = False,
     **arguments: Any,
-) -> EnvPair:
-    """An `(env, params)` pair that follows gymnax's interface.
+) -> Any:
+    """An `(env, params)` pair with gymnax's interface, or for another suite an `Environment`.
 
     Args:
-        name: One of `env_names()`.
+        name: One of `env_names()`, or `suite/name`.
         params: Changes to the default parameters. Those derived from them follow.
         wrappers: Functions from an environment to a wrapped one, innermost first.
         published_protocol: For MinAtar, the rules of its paper: all six actions, sticky actions
@@ -64,13 +67,19 @@ def make_env(
         raise InputError("params must map names to values. Use (env, params) for a whole object.")
     if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
         raise InputError("wrappers must list wrapper classes, such as [ClipReward] or dqn_2013().")
+    if isinstance(name, str) and "/" in name:
+        if wrappers or published_protocol:
+            raise InputError(f"Wrappers and published_protocol are for gymnax tasks, not {name}.")
+        task = adapters.make(name, arguments)
+        recipe: Any = Recipe(**task.recipe or {}, env_params=dict(params or {}))
+        return task.with_params(change_params(task.params, params or {})).replace(recipe=recipe)
     if name == "MNISTBandit-bsuite":
         raise InputError(f"{name} downloads data. Pass gymnax.make({name!r}) to allow that.")
     if name not in env_names():
         raise unknown("environment", name, env_names())
     arguments = _checked_arguments(name, arguments)
     published_protocol = checked_flag("published_protocol", published_protocol)
-    recipe: Any = {"env": name, "env_params": dict(params or {}), "env_arguments": arguments}
+    recipe = {"env": name, "env_params": dict(params or {}), "env_arguments": arguments}
     recipe = None if wrappers else {**recipe, "published_protocol": published_protocol}
     if published_protocol:
         if not name.endswith("-MinAtar"):
@@ -137,6 +146,8 @@ def change_params(params: Any, changes: Mapping[str, Any]) -> Any:
     """`params` with checked changes, and with the parameters that derive from them updated."""
     if not changes:
         return params
+    if params is None:
+        raise InputError("This task has no parameters. Give its constructor arguments instead.")
     names = [field.name for field in dataclasses.fields(params)]
     for name in changes:
         if name not in names:

@@ -90,6 +90,11 @@ class Task(Environment):
             terminated |= its_own & (self.params.max_steps_in_episode >= shortest)
         return Step(obs, state, reward, terminated, truncated, info["final_observation"], info)
 
+    def draw(self, state: PyTree) -> Any:
+        from jaxrl.envs import gymnax_frames  # matplotlib is slow to import
+
+        return gymnax_frames.draw(self.layers, state, self.params)
+
     def _step_one(self, *arguments: Any) -> Any:
         step = functools.partial(self.env.step, *arguments)
         known = all(type(x).__module__.startswith(("gymnax.", "jaxrl.")) for x in self.layers)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import jax
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.analysis.result import Result
 from jaxrl.core.settings import checked_flag, checked_number
+from jaxrl.core.waiting import shown, waiting
 from jaxrl.envs.adapt import Env
 from jaxrl.errors import InputError, TooLargeError, unknown
 from jaxrl.experiment import manifests
@@ -26,6 +28,11 @@ from jaxrl.runtime.execute import Execution, Outcome, stored
 from jaxrl.runtime.plan import RESUMABLE_OPTIONS, Plan
 from jaxrl.runtime.progress import Callback, display
 from jaxrl.storage import folder, tables
+
+FRESH_EPISODES = (
+    "This environment runs outside JAX, so its state was not stored. Agents, replay and counters "
+    "go on from their checkpoints, in fresh episodes."
+)
 
 
 def train(
@@ -44,7 +51,7 @@ def train(
     """Train every seed of every swept setting, on all local cores or accelerators.
 
     Args:
-        env: An environment's name, or a gymnax `(env, params)` pair.
+        env: An environment's name, a gymnax `(env, params)` pair, or another suite's object.
         config: An algorithm's `Config`, a `Preset`, or an algorithm's name for its preset.
         steps: Environment steps in each run. A preset supplies its own.
         seeds: A count, for seeds 0 to n - 1, or a list.
@@ -56,9 +63,9 @@ def train(
             Schedules start again, and the environment's parameters may differ.
         **options: `eval_episodes`, `eval_every`, `greedy` and the other fields of `Options`.
     """
-    return start(
-        make_plan(env, config, seeds, sweep, steps, **options), out, progress, callback, start_from
-    )
+    with shown(checked_flag("progress", progress)):
+        plan = make_plan(env, config, seeds, sweep, steps, **options)
+        return start(plan, out, progress, callback, start_from)
 
 
 def start(
@@ -74,7 +81,8 @@ def start(
     if start_from is not None:
         plan = starting_from(plan, load(start_from) if is_path else start_from)
     path = None if out is None else folder.locate(out)
-    processes.on_each(lambda: placement.check_fit(plan, saves=path is not None))
+    with waiting("Tracing"):
+        processes.on_each(lambda: placement.check_fit(plan, saves=path is not None))
     manifest = manifests.describe(plan)
     if plan.starts:
         source = os.fspath(start_from) if is_path else CUSTOM + type(start_from).__name__
@@ -117,6 +125,7 @@ def resume(
     path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder
     with contextlib.ExitStack() as stack:
+        stack.enter_context(shown(checked_flag("progress", progress)))
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         manifest = folder.read_manifest(path)
         before = manifest["experiment"]["steps"]
@@ -131,7 +140,10 @@ def resume(
             )
             if steps > before:
                 _refuse_spent_rates(plan, before)
-            processes.on_each(lambda: placement.check_fit(plan, saves=True))
+            if plan.setups[0].task.is_outside and (steps > before or "finished" not in manifest):
+                warnings.warn(FRESH_EPISODES, stacklevel=2)
+            with waiting("Tracing"):
+                processes.on_each(lambda: placement.check_fit(plan, saves=True))
             manifest = processes.on_each(lambda: folder.reopen(path, manifest, steps))[0]
             processes.on_first(lambda: folder.write_manifest(path, manifest))
             return _execute(plan, manifest, path, progress, callback)

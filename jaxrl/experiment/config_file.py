@@ -10,7 +10,7 @@ from jaxrl import presets
 from jaxrl.algorithms import BUILT_IN, registry
 from jaxrl.core.environment import Environment
 from jaxrl.core.settings import field_types, typed_float
-from jaxrl.envs.adapt import make_task
+from jaxrl.envs.adapt import make_task, resolved
 from jaxrl.envs.identity import parameters
 from jaxrl.envs.make import make_env
 from jaxrl.errors import InputError, unknown
@@ -77,6 +77,7 @@ def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any 
             published_protocol=document.get("published_protocol", False),
             **arguments,
         )
+    env = resolved(env)
     chosen = config.config if isinstance(config, presets.Preset) else config
     settings = registry.find(document["algorithm"] if config is None else chosen).Config
     if config is None:

@@ -54,7 +54,9 @@ def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
         now["env"] = saved["env"]  # a task without a name once went by that of its outer wrapper
     pairs = [*_pairs(saved, now)]
     if env is not None and "task" in manifest:
-        pairs += [("env", manifest["task"][key], x) for key, x in identity(make_task(env)).items()]
+        pairs += [
+            ("env", manifest["task"][key], x) for key, x in identity(make_task(plan.env)).items()
+        ]
     for key, old, new in pairs:
         if json.dumps(old, sort_keys=True) != json.dumps(new, sort_keys=True):
             raise InputError(

@@ -11,8 +11,8 @@ import numpy as np
 from jaxrl import presets
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.core.settings import MAX_COUNT, checked_number, field_types
-from jaxrl.envs.adapt import Env, make_task, remade
-from jaxrl.envs.make import change_params, make_env
+from jaxrl.envs.adapt import Env, make_task, remade, resolved
+from jaxrl.envs.make import change_params
 from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.run import LOG_POINTS, checked_steps, make_setup
@@ -33,7 +33,7 @@ def make_plan(
     **options: Any,
 ) -> Plan:
     """Check everything that can be checked before compiling."""
-    env = make_env(env) if isinstance(env, str) else env
+    env = resolved(env)
     chosen = presets.resolve(config, env, steps)
     for name in options.keys() & vars(chosen.config).keys():
         raise InputError(f"{name} belongs to the config. Pass jaxrl.preset(name, env, {name}=...).")

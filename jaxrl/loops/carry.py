@@ -96,11 +96,13 @@ class Loop(NamedTuple):
         pace: `setup -> Pace`.
         start: `(key, carry, setup) -> carry`, ready for its first iteration.
         iterate: The same arguments, to `(carry, Report)`.
+        restart: Like `start`, for a run under way whose episodes have all been replaced.
     """
 
     pace: Callable[..., Pace]
     start: Callable[..., Carry]
     iterate: Callable[..., tuple[Carry, Report]]
+    restart: Callable[..., Carry]
 
 
 def stream(key: jax.Array, purpose: int, index: Any = 0) -> jax.Array:

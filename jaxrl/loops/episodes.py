@@ -87,6 +87,7 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     play = _Play(jnp.int32(0), jnp.int32(0), envs, in_order, empty, totals)
     play = while_any(lambda play: play.episode < count, play_step, play)
 
+    task.end(play.envs.state)
     lengths = play.batch.mask.sum(0)
     state, updates, sums, _ = learn(update_key, carry, play.batch, setup)
     sums["idle_share"] = updates * (1 - lengths.sum() / (play.busy_passes * lanes))
@@ -94,4 +95,8 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
     return carry.replace(state=state), Report(lengths.sum(), episodes, updates, sums)
 
 
-LOOP = Loop(pace, lambda key, carry, setup: carry, iterate)
+def _unchanged(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
+    return carry
+
+
+LOOP = Loop(pace, _unchanged, iterate, _unchanged)

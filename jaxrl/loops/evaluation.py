@@ -1,5 +1,6 @@
 """Scoring a policy on fresh episodes, on the device."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,18 @@ def evaluate(
         episodes `max_steps` cut short. `eval_discounted`, the mean discounted return in the rewards
         that the agent learns from, and `eval_predicted`, its own estimate of that, if it has one.
     """
-    algorithm, config, actor = setup.algorithm, setup.config, Actor(setup, state, greedy)
+    lanes = setup.task.lanes or episodes
+    play = functools.partial(_play, Actor(setup, state, greedy), step, lanes, max_steps)
+    if lanes == episodes:
+        each = play(key)
+    else:
+        each = jax.lax.map(play, jax.random.split(key, -(-episodes // lanes)))
+        each = {name: x.ravel()[:episodes] for name, x in each.items()}
+    return {name: x.sum() if name == "eval_capped" else x.mean() for name, x in each.items()}
+
+
+def _play(actor: Actor, step: Any, episodes: int, max_steps: Any, key: jax.Array) -> Any:
+    algorithm, config = actor.setup.algorithm, actor.setup.config
     reset_key, play_key = jax.random.split(key)
     start = actor.reset(reset_key, episodes, step // config.num_envs)
 
@@ -51,11 +63,12 @@ def evaluate(
     zeros = jnp.zeros(episodes)
     first = _Play(jnp.int32(0), start, jnp.ones(episodes, bool), zeros, zeros)
     last = while_any(counting, play_step, first)
+    actor.setup.task.end(last.envs.state)
     scores = {
-        "eval_return": last.returns.mean(),
-        "eval_capped": last.running.sum(dtype=jnp.float32),
-        "eval_discounted": last.discounted.mean(),
+        "eval_return": last.returns,
+        "eval_capped": jnp.float32(last.running),
+        "eval_discounted": last.discounted,
     }
     if algorithm.value is not None:
-        scores["eval_predicted"] = algorithm.value(state, seen(start), config).mean()
+        scores["eval_predicted"] = algorithm.value(actor.state, seen(start), config)
     return scores

@@ -15,6 +15,7 @@ from jaxrl.loops.actor import Actor, seen
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
 from jaxrl.loops.log import SAMPLES
 from jaxrl.networks.optimizers import OptimizerConfig, measuring_if
+from jaxrl.replay.ring import cut
 from jaxrl.rules import schedules
 from jaxrl.xla.control import repeat, times
 
@@ -147,4 +148,9 @@ def _schedule(config: ReplayConfig) -> tuple[int, Fraction]:
     return rounds, (per_round * rounds).limit_denominator(2**15)  # its square must fit an int32
 
 
-LOOP = Loop(pace, start, iterate)
+def restart(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
+    """Keep windows from running on into the new episodes."""
+    return carry.replace(memory=cut(carry.memory))
+
+
+LOOP = Loop(pace, start, iterate, restart)

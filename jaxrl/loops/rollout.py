@@ -53,4 +53,4 @@ def _actor(carry: Carry, setup: Setup, step: Any) -> Actor:
     return Actor(setup, carry.state, noise_key=held)
 
 
-LOOP = Loop(pace, start, iterate)
+LOOP = Loop(pace, start, iterate, start)

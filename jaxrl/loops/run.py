@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl import presets
 from jaxrl.algorithms import registry
 from jaxrl.algorithms.parts.configs import Config, EpisodeConfig, ReplayConfig, RolloutConfig
-from jaxrl.algorithms.parts.contract import Algorithm
+from jaxrl.algorithms.parts.contract import Algorithm, cut_episodes
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.environment import Environment, strong
 from jaxrl.core.settings import MAX_COUNT, checked_number
@@ -91,7 +91,7 @@ def make_train(
     """A whole run as a pure function of a key, for your own `jit`, `vmap` or `grad`.
 
     Args:
-        env: An environment's name, or a gymnax `(env, params)` pair.
+        env: An environment's name, a gymnax `(env, params)` pair, or another suite's object.
         config: An algorithm's `Config`, whose numbers may be traced, or its name for the preset.
         steps: Environment steps, over all parallel environments. A preset supplies its own.
         log_episodes: Adds `episode_returns` and `episode_lengths` of so many first episodes to the
@@ -188,6 +188,29 @@ def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> t
     return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
 
 
+def advance_outside(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> Any:
+    """`advance_to`, but an environment's error ends it, and that iteration leaves the ring."""
+
+    def goes_on(progress: tuple[Carry, Log]) -> jax.Array:
+        return (progress[0].step < stop) & ~setup.task.has_failed(progress[0].envs.state)
+
+    body = recorded(_iteration(setup, carry.key), _record)
+    carry, log = jax.lax.while_loop(goes_on, body, (carry, log))
+    if isinstance(ring := carry.memory, Ring):  # the next iteration will overwrite those rows
+        rows = setup.task.has_failed(carry.envs.state) * (setup.pace.steps // ring.num_envs)
+        cursor, filled = (ring.cursor - rows) % ring.rows, jnp.maximum(ring.filled - rows, 0)
+        carry = carry.replace(memory=ring.replace(cursor=cursor, filled=filled))
+    return carry, log
+
+
+def with_fresh_episodes(setup: Setup, carry: Carry) -> Carry:
+    """A run whose environments were lost, with new ones that continue no stored episode."""
+    key, start_key = jax.random.split(stream(carry.key, RESET, carry.step + 1))
+    state = cut_episodes(carry.state)
+    envs = Actor(setup, state).reset(key, setup.config.num_envs)
+    return setup.loop.restart(start_key, carry.replace(state=state, envs=envs), setup)
+
+
 def _whole(steps: int, setup: Setup, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
     pace = setup.pace
     units, size = (steps, 1) if pace.varies else (setup.iterations(steps), pace.steps)
@@ -195,6 +218,7 @@ def _whole(steps: int, setup: Setup, key: jax.Array) -> tuple[Any, dict[str, jax
     ends = pace.warm_up + np.arange(1, points + 1) * units // points * size
     carry, log = begin_log(setup, init(setup, key), ends.astype(np.int32))
     carry, log = advance_to(setup, carry, log, pace.warm_up, steps)
+    setup.task.end(carry.envs.state)
     metrics = logs.means(log)
     if pace.varies:  # a long iteration leaves the points that it jumps empty: repeat it there
         filled = jax.lax.cummax(jnp.where(metrics["step"] > 0, np.arange(points), 0))

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.networks.layers import Dense
-from jaxrl.xla.control import recurrence
+from jaxrl.networks.layers import Dense, fast_product, kept_on_cpu
+from jaxrl.xla.control import once, recurrence
 
 Hidden = tuple[jax.Array, ...]
 Gates = Callable[[Hidden, jax.Array, jax.Array], Hidden]
@@ -51,9 +51,10 @@ class Gated(nn.Module):
         kernel = self.param("recurrent", nn.initializers.lecun_normal(), shape)
         hidden = hidden or (jnp.zeros((x.shape[1], self.size)),) * self.arrays
         if len(x) == 1:
-            after = _step(self.gates, kernel, hidden, (given[0], fresh[0], 0))[0]
-            return tuple(one[None] for one in after), after[0][None]
-        after = _unrolled(self.gates, kernel, hidden, given, fresh)
+            step = functools.partial(_step, self.gates, kernel)
+            after = once(step, hidden, (given[0], fresh[0]))[1][0]
+        else:
+            after = _unrolled(self.gates, kernel, hidden, given, fresh)
         return after, after[0]
 
 
@@ -109,32 +110,43 @@ def _keeping(x: jax.Array) -> jax.Array:
     return _gate(x + np.log(share / (1 - share)))
 
 
-def _forgotten(hidden: Hidden, fresh: jax.Array, blank: Any) -> Hidden:
-    pairs = zip(hidden, blank, strict=True)
+def _forgotten(hidden: Hidden, fresh: jax.Array, blank: Any = None) -> Hidden:
+    pairs = zip(hidden, blank or [0] * len(hidden), strict=True)
     return tuple(jnp.where(fresh.reshape(-1, *[1] * (x.ndim - 1)), new, x) for x, new in pairs)
 
 
-def _step(gates: Gates, kernel: jax.Array, hidden: Hidden, now: Any) -> tuple[Hidden, Hidden]:
-    given, fresh, nudge = now
-    hidden = _forgotten(hidden, fresh, [0] * len(hidden))
-    return (gates(hidden, given, hidden[0] @ kernel + nudge),) * 2
+def _step(gates: Gates, kernel: jax.Array, hidden: Hidden, now: Any) -> tuple[Hidden, Any]:
+    given, fresh = now
+    before = _forgotten(hidden, fresh)
+    recalled = before[0] @ kernel
+    after = gates(before, given, recalled)
+    return after, (after, before, recalled)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _unrolled(gates: Gates, kernel: Any, hidden: Hidden, given: Any, fresh: Any) -> Hidden:
-    step = functools.partial(_step, gates, kernel)
-    return jax.lax.scan(lambda hidden, now: step(hidden, (*now, 0)), hidden, (given, fresh))[1]
+    return jax.lax.scan(functools.partial(_step, gates, kernel), hidden, (given, fresh))[1][0]
 
 
 @_unrolled.defjvp
 def _unrolled_jvp(gates: Gates, primals: Any, tangents: Any) -> tuple[Hidden, Hidden]:
-    """The kernel's gradient as one large product after the loop, rather than a small one a step."""
+    """The same derivative, arranged for the loop that reverse mode derives from it.
+
+    That loop keeps one product a step. The kernel's gradient is one large product after it, and
+    gates are computed again, which costs less than storing them.
+    """
     (kernel, hidden, given, fresh), (dkernel, dhidden, dgiven, _) = primals, tangents
+    step = functools.partial(_step, gates, kernel)
+    after, before, recalled = jax.lax.scan(step, hidden, (given, fresh))[1]
+    rows, transposed = before[0].reshape(-1, len(kernel)), kept_on_cpu(kernel.T)
+    direct = jax.jvp(functools.partial(fast_product, rows), [kernel], [dkernel])[1]
 
-    def nudged(hidden: Hidden, given: jax.Array, nudge: jax.Array) -> Hidden:
-        step = functools.partial(_step, gates, kernel)
-        return jax.lax.scan(step, hidden, (given, fresh, nudge))[1]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def slope(dhidden: Hidden, now: Any) -> tuple[Hidden, Hidden]:
+        inputs, fresh, dgiven, direct = now
+        dbefore = _forgotten(dhidden, fresh)
+        drecalled = jnp.einsum("bi,oi->bo", dbefore[0], transposed) + direct
+        return (jax.jvp(gates, inputs, (dbefore, dgiven, drecalled))[1],) * 2
 
-    after, slope = jax.linearize(nudged, hidden, given, jnp.zeros_like(given))
-    before = jnp.where(fresh[..., None], 0, jnp.concatenate([hidden[0][None], after[0][:-1]]))
-    return after, slope(dhidden, dgiven, before @ dkernel)
+    each = (before, given, recalled), fresh, dgiven, direct.reshape(given.shape)
+    return after, jax.lax.scan(slope, dhidden, each)[1]

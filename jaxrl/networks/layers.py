@@ -28,7 +28,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self._weights(x.shape[-1])
-        product = _rounded_product if self.bfloat16 else _fast_product
+        product = _rounded_product if self.bfloat16 else fast_product
         return (product(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], -1)
 
     @nn.nowrap
@@ -100,7 +100,8 @@ def relu(x: jax.Array) -> jax.Array:
 relu.defjvps(lambda dx, result, x: jnp.where(result > 0, dx, 0))
 
 
-def _fast_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def fast_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel`, for two matrices."""
     return by_platform(lambda: _cpu_product(x, kernel), lambda: _accelerator_product(x, kernel))
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxrl.core.memory import bare
 from jaxrl.core.settings import checked_flag, checked_number
-from jaxrl.core.spaces import PyTree
+from jaxrl.core.spaces import Box, PyTree
 from jaxrl.errors import InputError, unknown
 from jaxrl.networks.layers import Conv, Dense, kept_on_cpu, relu
 from jaxrl.xla.platforms import precise_products
@@ -139,7 +139,9 @@ def features_of(torso: nn.Module, inputs: PyTree) -> jax.Array:
 
 def default_network(spaces: PyTree, layer_norm: bool = False) -> nn.Module:
     """An MLP for vectors, MinAtar's network for small images, the 2013 DQN paper's for large."""
-    sides = [min(space.shape[:2]) for space in jax.tree.leaves(spaces) if len(space.shape) == 3]
+    sides = [
+        min(x.image_size) for x in jax.tree.leaves(spaces) if isinstance(x, Box) and x.image_size
+    ]
     if not sides or min(sides) < 3:
         return MLP(layer_norm=layer_norm)
     if min(sides) < 20:

@@ -64,6 +64,7 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     table = {name: x for name, x in table.items() if name not in own}  # a variant's defaults stand
     own_steps, greedy = table.pop("steps", DEFAULT_STEPS), table.pop("greedy", None)
     source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
+    table |= {"num_envs": task.lanes} if task.lanes else {}
     config = found.Config(**{**notation.read(table, found.Config), **changes})
     durations = tuple(
         (field.name, Fraction(length, own_steps))
@@ -97,7 +98,9 @@ def _table(algorithm: str, task: Environment) -> tuple[str, dict[str, Any]]:
     is_continuous = all(isinstance(x, Box) for x in jax.tree.leaves(task.spec.action))
     is_kind = {
         "finite states": is_finite(task.spec),
-        "image observations": any(len(x.shape) == 3 for x in jax.tree.leaves(task.spec.obs)),
+        "image observations": any(
+            isinstance(x, Box) and x.image_size for x in jax.tree.leaves(task.spec.obs)
+        ),
         "continuous actions": is_continuous,
         "discrete actions": not is_continuous,
     }

@@ -171,6 +171,16 @@ def take(ring: Ring, index: jax.Array, n_step: int = 1, gamma: Any = None) -> Tr
     return _map_observations(_unpack, batch, ring.spec)
 
 
+def cut(ring: Ring) -> Ring:
+    """Mark the newest row as truncated, since the next will not continue its episodes."""
+    index = (ring.cursor - 1) % ring.rows * ring.num_envs + jnp.arange(ring.num_envs)
+    row = packing.unpack(ring.table, jax.tree.unflatten(*ring.fields), index)
+    new = packing.pack(row.replace(truncated=jnp.ones_like(row.truncated)), axes=1)
+    return ring.replace(
+        table={name: put_run(x, index, new[name]) for name, x in ring.table.items()}
+    )
+
+
 def _refuse_empty(ring: Ring) -> None:
     if not is_traced(ring.filled) and int(ring.filled) == 0:
         raise InputError("The replay ring is empty. Add transitions before sampling.")

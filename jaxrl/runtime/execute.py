@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl.core.waiting import waiting
 from jaxrl.errors import TooLargeError
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.log import totals
@@ -60,7 +61,8 @@ class Execution:
         self, plan: Plan, manifest: dict[str, Any], out: Path | None, callbacks: Sequence[Callback]
     ) -> None:
         self.plan, self.manifest, self.out, self.callbacks = plan, manifest, out, callbacks
-        self.pool, self.writer = ThreadPoolExecutor(placement.workers()), ThreadPoolExecutor(1)
+        workers = placement.workers(plan.setups[0].task.is_outside)
+        self.pool, self.writer = ThreadPoolExecutor(workers), ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
         self.stop_signal: int | None = None
         self.recent: dict[int, Any] = {}  # by point, the last two's episodes and total return
@@ -83,7 +85,8 @@ class Execution:
     def _run_group(self, group: list[Member]) -> dict[int, Outcome]:
         @functools.cache  # a group that an earlier process finished is never compiled
         def placed() -> Placement:
-            result = placement.place(self.plan, group, saves=self.out is not None)
+            with waiting("Compiling"):
+                result = placement.place(self.plan, group, saves=self.out is not None)
             self.unbilled_compile_seconds += result.compile_seconds
             return result
 
@@ -115,7 +118,9 @@ class Execution:
             else:
                 left[number] = saved
         for number, saved in left.items():
-            outcomes[number] = self._run_wave(number, waves[number], placed(), saved)
+            members = waves[number]
+            with self.plan.setups[members[0].setting].task.session(len(members), placement.cores()):
+                outcomes[number] = self._run_wave(number, members, placed(), saved)
         began = time.perf_counter()
         self._await_write()
         for number in list(left)[-1:]:  # no other wave hides the last write
@@ -146,18 +151,14 @@ class Execution:
         reported, chunk = before["reached"], setup.pace.steps
         while not wave.finished:
             chunk_began, start = time.perf_counter(), wave.reached
-            wave.advance(chunk)
+            with self._saving_on_error(number, wave, seconds):
+                wave.advance(chunk)
             now = time.perf_counter()
             # Chunk length cannot change a run, so it is free to follow the clock.
             pace = (wave.reached - start) / (now - chunk_began)
             chunk = _whole_blocks(pace * CHUNK_SECONDS, setup.pace.steps)
-            try:
+            with self._saving_on_error(number, wave, seconds):
                 self._report(wave, reported, now - began)
-            except BaseException:  # a callback's error, or a closed pipe, must not cost the work
-                if self.out:
-                    self._save(number, wave, seconds())
-                    self._await_write()
-                raise
             reported = wave.reached
             if self.writing and self.writing.done():
                 self._await_write()  # a full disk stops the run now, not at the next checkpoint
@@ -174,6 +175,19 @@ class Execution:
         if self.out and jax.process_count() > 1:  # every process can read them there
             agents = folder.checkpoint(self.out, number, wave.reached)
         return Outcome(result, agents, wave.reached, **seconds())
+
+    @contextlib.contextmanager
+    def _saving_on_error(
+        self, number: int, wave: Wave, seconds: Callable[[], Any]
+    ) -> Iterator[None]:
+        """An environment's or a callback's error, or a closed pipe, must not cost the work."""
+        try:
+            yield
+        except BaseException:
+            if self.out and wave.is_intact:
+                self._save(number, wave, seconds())
+                self._await_write()
+            raise
 
     def _read(self, setup: Setup, path: Path, index: dict[str, Any]) -> Snapshot:
         self._await_write()  # so that the host holds one wave at a time

@@ -44,9 +44,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def workers() -> int:
+def workers(is_outside: bool = False) -> int:
     """How many batches advance at once: one for each core or accelerator."""
-    return cores() if on_cpu() else jax.local_device_count()
+    return cores() if on_cpu() or is_outside else jax.local_device_count()
 
 
 def check_fit(plan: Plan, saves: bool = False) -> None:
@@ -70,7 +70,7 @@ def place(plan: Plan, group: list[Member], saves: bool = False) -> Placement:
     setup, shape = _describe(plan, group)
     runs = math.ceil(len(group) / jax.process_count())
     devices = jax.local_devices()[:runs]
-    fit = _on_cores if on_cpu() else _on_accelerators
+    fit = _on_cores if on_cpu() or setup.task.is_outside else _on_accelerators
     width, batches, most = fit(plan, setup, runs, devices, saves)
     with ThreadPoolExecutor() as pool:
         each = list(pool.map(lambda d: programs.compiled(setup, shape, width, d), devices))
@@ -84,13 +84,16 @@ def _on_cores(
     """The width, the batches in a wave, and the most runs that fit."""
     # The width never depends on the number of runs, so neither do a run's bits.
     declared, shape = setup.algorithm.runs_per_core, plan.shape(setup)
-    width = declared(setup.task.spec, setup.config) if declared else 1  # networks are fastest so
+    is_shared = declared is not None and not setup.task.is_outside  # networks are fastest alone
+    width = declared(setup.task.spec, setup.config) if declared and is_shared else 1
     peak = programs.compiled(setup, shape, width, devices[0]).peak_bytes()
     stored = width * nbytes(programs.layout(setup, shape))
     _refuse_unless_fits(plan, setup, peak, stored * saves, width)
     wanted = min(CPU_WAVE_BYTES // (stored * workers()), CPU_WAVE_RUNS_PER_CORE)
     # A checkpoint copies its wave, while the next one already runs.
     batches = max(1, min(max(wanted, 1) * workers(), int(_budget(plan) // (peak + 2 * stored))))
+    if setup.task.is_outside:  # each run holds processes, for as long as its wave lasts
+        batches = 1 if setup.task.is_single else min(batches if on_cpu() else runs, cores())
     return width, batches, width * max(1, _budget(plan) / (stored + stored * saves))
 
 

@@ -42,6 +42,7 @@ class Programs(NamedTuple):
     start: Any  # (setups, seeds, states or None), ends -> carries, logs
     advance: Any  # (setups, carries, logs), from step, to step -> carries, logs
     score: Any  # (setups, carries), max_steps -> scores
+    reopen: Any  # (setups, carries) -> carries with fresh episodes, for a task outside JAX
 
     def peak_bytes(self) -> int:
         """The most memory that one of the programs needs."""
@@ -117,7 +118,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     setup = _abstract(setup_signature)
     carry, log = _layout(setup_signature, shape, device.platform)
     sharding = jax.sharding.SingleDeviceSharding(device)
-    on_cpu = device.platform == "cpu"
+    on_cpu, is_outside = device.platform == "cpu", setup.task.is_outside
     is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
     tuned = OVERLAPPING if on_cpu and is_large else {}
     # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
@@ -129,7 +130,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         )
 
     def submit(function: Any, each: tuple[Any, ...], *common: Any, donate: Any = ()) -> Any:
-        runs = _over_runs(function, len(each), batched=width > 1 or not on_cpu)
+        runs = _over_runs(function, len(each), batched=width > 1 or not (on_cpu or is_outside))
         mapped = jit(
             runs,
             donate_argnums=() if is_copied else donate,
@@ -138,13 +139,17 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         )
         return pool.submit(mapped.lower(*placed(each, width), *placed(common)).compile)
 
-    # Compiling releases the GIL, so the three overlap.
+    # Compiling releases the GIL, so they overlap.
     with ThreadPoolExecutor() as pool, tracing_for(device.platform):
-        advance = submit(run.advance_to, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
+        advancing = run.advance_outside if is_outside else run.advance_to
+        advance = submit(advancing, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
         start = submit(_start, (setup, _SEED, carry.state if shape.is_warm else None), log.ends)
         scoring = functools.partial(_score, shape)
         score = submit(scoring, (setup, carry), _STEP) if shape.eval_episodes else None
-    return Programs(start.result(), advance.result(), score and score.result())
+        reopen = (
+            submit(run.with_fresh_episodes, (setup, carry), donate=(1,)) if is_outside else None
+        )
+    return Programs(*(x and x.result() for x in (start, advance, score, reopen)))
 
 
 def _over_runs(function: Callable[..., Any], mapped: int, batched: bool) -> Callable[..., Any]:

@@ -44,6 +44,7 @@ class Wave:
     ) -> None:
         self.members, self._options, self._pool = members, plan.options, pool
         setup = plan.setups[members[0].setting]
+        self._task, self.is_intact = setup.task, True  # which it is not within a chunk
         self.ends, evaluated = plan.points(setup)
         self._evaluations, self._pace = self.ends[evaluated].tolist(), setup.pace
         self.reached = restored.reached if restored else setup.pace.warm_up
@@ -77,6 +78,7 @@ class Wave:
             batch = _Batch(placement.programs[slot], slice(first, stop), put, put(setups))
             if restored:
                 batch.carry = jax.tree.map(with_keys, carry_like, put(restored.carry))
+                self._reopen(batch)
             else:
                 ends = _padded(self._log, self._window).ends[0]
                 like = None if starts is None else carry_like.state
@@ -87,6 +89,8 @@ class Wave:
             return batch
 
         self._batches = list(pool.map(load, range(-(-len(members) // placement.width))))
+        if (error := self._task.error()) is not None:
+            raise error
 
     @property
     def finished(self) -> bool:
@@ -94,7 +98,10 @@ class Wave:
         return self.reached >= self._options.steps and len(self.scores) == len(self._evaluations)
 
     def advance(self, steps: int) -> None:
-        """Take about `steps` more steps in each run, but stop to make an evaluation."""
+        """Take about `steps` more steps in each run, but stop to make an evaluation.
+
+        An environment's error is raised with the runs as they were, but for more real replay.
+        """
         due = self._evaluations[len(self.scores) : len(self.scores) + 1]
         first = self._point_at(self.reached)
         window = None
@@ -114,11 +121,18 @@ class Wave:
             self._fetch_log(batch, slice(first, self._point_at(stop - 1) + 1))
             return self._score(batch, batch.carry) if stop in due else None
 
+        undo, self.is_intact = self._undoing() if self._task.is_outside else None, False
         scores = list(self._pool.map(train, self._batches))
         self.reached = stop
         if stop in due:
             self.scores[stop] = self._joined(scores)
             self._keep(stop)
+            if self._task.is_single and not self.finished:  # the evaluation has used them
+                self._reopen(self._batches[0])
+        self.is_intact = True
+        if undo is not None and (error := self._task.error()) is not None:
+            undo()
+            raise error
 
     def recent(self, since: int) -> tuple[Log, Scores]:
         """The part of the log and the scores that steps after `since` can have changed."""
@@ -135,6 +149,24 @@ class Wave:
         return Snapshot(
             self.reached, carry, jax.tree.map(np.copy, self._log), dict(self.scores), self.kept
         )
+
+    def _reopen(self, batch: _Batch) -> None:
+        if batch.programs.reopen is not None:
+            batch.carry = jax.block_until_ready(batch.programs.reopen(batch.setups, batch.carry))
+
+    def _undoing(self) -> Callable[[], None]:
+        """A way back to now. Replay is too large to copy, so it stays as it will be."""
+        known = jax.tree.map(np.copy, self._log), self.reached, dict(self.scores), self.kept
+        carries = [
+            jax.device_put(x.carry.replace(memory=None), may_alias=False) for x in self._batches
+        ]
+
+        def undo() -> None:
+            for batch, carry in zip(self._batches, carries, strict=True):
+                batch.carry = carry.replace(memory=batch.carry.memory)
+            self._log, self.reached, self.scores, self.kept = known
+
+        return undo
 
     def _score(self, batch: _Batch, carry: Carry) -> Any:
         cap = np.int32(self._options.eval_max_steps)

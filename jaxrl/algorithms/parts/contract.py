@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,19 @@ class TrainState(struct.PyTreeNode):
     """A state whose `clocks` name the counters that its schedules read."""
 
     clocks: ClassVar[tuple[str, ...]] = ()
+
+    def cut_episodes(self) -> Self:
+        """Without whatever it keeps of running episodes, since new ones take their place."""
+        return self
+
+
+def cut_episodes(state: Any) -> Any:
+    """`state` after the `cut_episodes` of each outermost `TrainState` in it."""
+
+    def is_state(part: Any) -> bool:
+        return isinstance(part, TrainState)
+
+    return jax.tree.map(lambda x: x.cut_episodes() if is_state(x) else x, state, is_leaf=is_state)
 
 
 def restart(state: Any) -> Any:

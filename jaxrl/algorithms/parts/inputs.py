@@ -49,7 +49,8 @@ def torso(
     inner = network.torso if isinstance(network, Recurrent) else network
     module = as_module(inner) if inner is not None else None
     if module is None:
-        module = default_network(without(hidden, spec.obs), config.default_layer_norm)
+        shown = without(hidden, masks.without_mask(spec, spec.obs))
+        module = default_network(shown, config.default_layer_norm)
     if config.normalize_obs and not isinstance(config, NormalizerConfig):
         module = Standardized(module)
     module = Without(module, hidden) if hidden else module

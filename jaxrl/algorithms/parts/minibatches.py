@@ -56,17 +56,18 @@ def run_epochs(
         piece, env = jnp.divmod(shuffles(key, config.epochs, count // length), envs)
         starts = (piece * length * envs + env).reshape(-1, 1, size // length)
         orders = starts + envs * jnp.arange(length)[:, None]
-        samples = jax.tree.map(
-            lambda x: x.replace(length=length) if _is_seen(x) and x.length > 1 else x,
-            samples,
-            is_leaf=_is_seen,
-        )
+
+    def at(rows: jax.Array, part: PyTree) -> PyTree:
+        if not _is_seen(part) or part.length == 1:
+            return jax.tree.map(
+                lambda x: jnp.asarray(x).at[rows].get(mode="promise_in_bounds"), part
+            )
+        hidden = at(rows[: size // length], part.memory.hidden)  # only first rows' are read
+        part = at(rows, part.replace(length=1))
+        return part.replace(length=length, memory=part.memory.replace(hidden=hidden))
 
     def on_rows(state: S, rows: jax.Array) -> tuple[S, Any]:
-        return learn(
-            state,
-            jax.tree.map(lambda x: jnp.asarray(x).at[rows].get(mode="promise_in_bounds"), samples),
-        )
+        return learn(state, jax.tree.map(lambda x: at(rows, x), samples, is_leaf=_is_seen))
 
     state, metrics = scan(on_rows, state, orders.reshape(-1, size))
     return state, jax.tree.map(jnp.mean, metrics)

@@ -1,0 +1,1 @@
+"""Environments that run outside JAX. Worker processes import no JAX from here."""
