@@ -14,6 +14,7 @@ from gymnax.environments.classic_control import cartpole
 from jaxrl.core.environment import Recipe
 from jaxrl.core.settings import MAX_COUNT, checked_flag, checked_number, is_traced
 from jaxrl.envs import adapters, textbook
+from jaxrl.envs.adapters import Arguments
 from jaxrl.envs.wrappers import StickyActions, WithoutVelocity, layers
 from jaxrl.errors import InputError, unknown
 
@@ -88,7 +89,7 @@ def make_env(
         wrappers = [StickyActions, *wrappers]
         if name != "Freeway-MinAtar":
             params = {"max_steps_in_episode": NO_LIMIT, **(params or {})}
-    env, defaults = _construct(name, _Arguments(repr(sorted(arguments.items())), arguments))
+    env, defaults = _construct(name, Arguments(repr(sorted(arguments.items())), arguments))
     for wrap in wrappers:
         env = wrap(env)
         if not hasattr(env, "step"):
@@ -101,7 +102,7 @@ def make_env(
 def _checked_arguments(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """Constructor arguments in the types of their defaults. gymnax checks few of them."""
     accepted = inspect.signature(
-        type(layers(_construct(name, _Arguments("[]", {}))[0])[-1])
+        type(layers(_construct(name, Arguments("[]", {}))[0])[-1])
     ).parameters
 
     def checked(argument: str, value: Any) -> Any:
@@ -120,16 +121,8 @@ def _checked_arguments(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {argument: checked(argument, value) for argument, value in arguments.items()}
 
 
-@dataclasses.dataclass(frozen=True)
-class _Arguments:
-    """Constructor arguments as a cache key, although they may hold lists."""
-
-    text: str
-    values: dict[str, Any] = dataclasses.field(compare=False)
-
-
 @functools.cache  # gymnax compiles per environment object
-def _construct(name: str, arguments: _Arguments) -> tuple[Any, Any]:
+def _construct(name: str, arguments: Arguments) -> tuple[Any, Any]:
     if name in VELOCITIES:
         env, params = _construct(name.replace("NoVel", ""), arguments)
         return WithoutVelocity(env, VELOCITIES[name]), params

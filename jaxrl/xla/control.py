@@ -109,6 +109,32 @@ def while_any(flags: Callable[[S], jax.Array], body: Callable[[S], S], state: S)
     return by_platform(lambda: loop(body), lambda: loop(block))
 
 
+def refill(due: jax.Array, fresh: Callable[[jax.Array], S], batch: S, is_costly: bool) -> S:
+    """`batch`, with `fresh(rows)` in the rows that are `due`. Few others are ever computed.
+
+    That takes a loop of unknown length. So unless `fresh` is costly, an accelerator makes all rows.
+    """
+
+    def in_passes(width: int) -> S:
+        def some(progress: tuple[jax.Array, S]) -> tuple[jax.Array, S]:
+            left = progress[0]
+            rows = jnp.argsort(~left)[:width] if width > 1 else left.argmax(keepdims=True)
+            places = jnp.where(left[rows], rows, len(due))
+            pair = jnp.zeros(width, bool), fresh(rows)
+            return jax.tree.map(lambda x, new: x.at[places].set(new, mode="drop"), progress, pair)
+
+        return jax.lax.while_loop(lambda progress: _anywhere(progress[0]), some, (due, batch))[1]
+
+    def at_once() -> S:
+        choose = functools.partial(jax.vmap(jnp.where), due)
+        return jax.tree.map(choose, fresh(jnp.arange(len(due))), batch)
+
+    return by_platform(
+        lambda: in_passes(-(-len(due) // 256)),
+        lambda: in_passes(-(-len(due) // 32)) if is_costly else at_once(),
+    )
+
+
 def when(due: Any, change: Callable[[], S], state: S) -> S:
     """`change()` if it is `due`, or else `state`. Waiting for the host costs more than the work."""
     if due is True:

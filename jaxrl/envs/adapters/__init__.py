@@ -4,12 +4,16 @@ Each module here has `names()`, `make(name, **arguments)` and `adapt(env)`, and 
 """
 
 import contextlib
+import dataclasses
+import functools
 import importlib
 import importlib.util
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import jax
 
 from jaxrl.core.environment import Environment, Recipe
 from jaxrl.core.waiting import waiting
@@ -27,6 +31,14 @@ PACKAGES = {
     "playground": "mujoco_playground",
     "xminigrid": "xminigrid",
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """Values as the key of a cache, although they may hold lists."""
+
+    text: str
+    values: Any = dataclasses.field(compare=False)
 
 
 def is_installed(suite: str) -> bool:
@@ -56,7 +68,8 @@ def make(name: str, arguments: Mapping[str, Any]) -> Environment:
                 raise unknown(f"{suite} task", own, meant or known)
             own = meant[0]
         try:
-            task = adapter.make(own, **arguments)
+            made = _made.__wrapped__ if suite == "gymnasium" else _made  # its ids can be redefined
+            task = made(adapter, own, Arguments(repr(sorted(arguments.items())), dict(arguments)))
         except (TypeError, KeyError, AttributeError) as error:
             if not any(argument in str(error) for argument in arguments):
                 raise
@@ -74,7 +87,21 @@ def adapt(env: Any) -> Environment | None:
     if suite is None:
         return None
     with _loading(suite, type(first).__name__) as adapter:
-        return adapter.adapt(env)
+        if suite == "gymnasium":
+            return adapter.adapt(env)
+        parts = env if isinstance(env, tuple | list) else [env]
+        return _adapted(adapter, Arguments(repr([*map(id, parts)]), env))
+
+
+@functools.lru_cache(maxsize=32)  # programs are compiled for each object
+def _made(adapter: Any, name: str, arguments: Arguments) -> Environment:
+    with jax.core.eval_context():  # a kept object must not hold a caller's tracers
+        return adapter.make(name, **arguments.values)
+
+
+@functools.lru_cache(maxsize=32)
+def _adapted(adapter: Any, env: Arguments) -> Environment:
+    return adapter.adapt(env.values)
 
 
 @contextlib.contextmanager
