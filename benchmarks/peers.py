@@ -6,7 +6,8 @@
 
 Each contender runs in its own process of this interpreter, with no compilation cache, and only
 one is timed at a time. Keep the machine otherwise idle. Peers are installed with pip on first use,
-under benchmarks/.peers; to do that offline, set PIP_NO_INDEX and PIP_FIND_LINKS.
+under benchmarks/.peers; to do that offline, set PIP_NO_INDEX and PIP_FIND_LINKS. The Gymnasium
+workloads need the gymnasium extra.
 
 The exit status is 1 if jaxrl failed, or if a contender's updates or parameters differ from jaxrl's.
 """
@@ -37,17 +38,24 @@ _DISTRAX = (
     "six==1.17.0"
 )
 _EQUINOX = "equinox==0.13.8 jaxtyping==0.3.11 wadler-lindig==0.1.8"
+_BASELINES = (
+    f"stable-baselines3==2.9.2 sbx-rl==0.28.0 {_DISTRAX} tqdm==4.70.2 torch==2.13.0 "
+    "sympy==1.14.0 mpmath==1.3.0 networkx==3.5 jinja2==3.1.6 markupsafe==3.0.3"
+)
 # Only what jaxrl's own dependencies lack, so that every side has the same JAX, flax and optax.
 PINS = {
     "rejax": f"rejax==0.1.3 gymnax==0.0.9 {_DISTRAX}",
     "jaxnasium": f"jaxnasium==0.1.1 {_EQUINOX} {_DISTRAX}",
     "memorax": f"memorax==1.0.1 flashbax==0.1.3 gymnax==0.0.9 {_DISTRAX}",
+    "stable_baselines3": _BASELINES,
+    "sbx": _BASELINES,
     "evosax": "evosax==0.3.2",
 }
 
 
 def packages(peer: str) -> Path:
-    return Path(__file__).resolve().parent / ".peers" / peer / sys.implementation.cache_tag
+    owner = next(name for name, pins in PINS.items() if pins == PINS[peer])
+    return Path(__file__).resolve().parent / ".peers" / owner / sys.implementation.cache_tag
 
 
 def install(peer: str) -> str | None:

@@ -1,6 +1,6 @@
 """The work that every contender is given.
 
-All sides use float32, ReLU, Adam and the same gymnax task, with no gradient clipping, no running
+All sides use float32, ReLU, Adam and the same task, with no gradient clipping, no running
 normalization and no evaluation. Episodic methods run on Pendulum, whose episodes all last 200
 steps, so that the work does not depend on how well a side learns. CEM's candidates share their
 random numbers, as evosax's always do.
@@ -51,6 +51,8 @@ class Workload:
 
 _BOTH = ("rejax", "jaxnasium")
 _ALL = ("untuned", *_BOTH)
+_BASELINES = ("stable_baselines3", "sbx")
+_ALONE = {"cpu_seeds": (1,), "gpu_seeds": (1,)}
 _SWEEP = {"cpu_seeds": (1000,), "gpu_seeds": (1000,)}
 
 # fmt: off
@@ -91,6 +93,19 @@ WORKLOADS = {
     ),
     "reinforce": Workload(
         "reinforce", "Pendulum-v1", ("plain_jax",), (150, 12), (30, 10), num_envs=16, rollout=200,
+    ),
+    # With the settings of the Stable-Baselines3 zoo, and with eight times larger minibatches.
+    "lunar-lander": Workload(
+        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (4, 4), (4, 4), **_ALONE,
+        num_envs=16, rollout=1024, minibatches=256,
+    ),
+    "lunar-lander-large": Workload(
+        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (4, 4), (4, 4), **_ALONE,
+        num_envs=16, rollout=1024, minibatches=32,
+    ),
+    "hopper": Workload(
+        "sac", "gymnasium/Hopper-v5", _BASELINES, (800, 800), (800, 800), **_ALONE,
+        hidden=(256, 256), batch_size=256, warm_up=100,
     ),
     "dyna_q-50": Workload(
         "dyna_q", "DynaMaze-textbook", ("plain_numpy",), (1000, 1000), (500, 500),

@@ -135,7 +135,9 @@ class Vector(Simulator):
 
     def reset(self, seeds: np.ndarray) -> Outcome:
         (env,), outcome = self.envs, self._blank()
-        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # The attribute comes first, since all that wrap one class write their mode in one dict.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         is_gymnasiums = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if self.mode == AutoresetMode.NEXT_STEP and not is_gymnasiums:
             raise InputError(
