@@ -68,7 +68,7 @@ CELLS = [
     Cell("ppo", "brax/inverted_pendulum", 1_000, "optimum", seeds=16, episodes=32),
     Cell("ppo", "playground/CartpoleBalance", 990, "floor", seeds=16, episodes=32),
     Cell("sac", "playground/CartpoleSwingup", 850, "floor", seeds=4, episodes=32),
-    *(Cell(name, "jumanji/Game2048-v1", 2_190, "random", seeds=4) for name in ("ppo", "dqn")),
+    *(Cell(name, "jumanji/Game2048-v1", 2_172, "twice random", seeds=4) for name in ("ppo", "dqn")),
     Cell("ppo", "navix/Navix-DoorKey-5x5-v0", 0.95, "floor", seeds=16),
     Cell("ppo", "gymnasium/LunarLander-v3", 242, "zoo", seeds=16),
     Cell("dqn", "gymnasium/LunarLander-v3", 200, "floor", seeds=16),

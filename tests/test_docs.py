@@ -13,7 +13,9 @@ from jaxrl.experiment import planning as plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run -->\n+)?```(python|sh|toml)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(
+    r"(<!-- (?:not run|needs the suites) -->\n+)?```(python|sh|toml)\n(.*?)```", re.DOTALL
+)
 MOST_SEEDS = 2
 
 

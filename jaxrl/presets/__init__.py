@@ -92,8 +92,9 @@ def _table(algorithm: str, task: Environment) -> tuple[str, dict[str, Any]]:
     file = resources.files(__name__) / f"{algorithm}.toml"
     tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
     common = {key: tables.pop(key) for key in [*tables] if not isinstance(tables[key], dict)}
+    names = task.name, task.name.removeprefix("gymnasium/")  # classic control is the same there
     for pattern, table in tables.items():
-        if fnmatch.fnmatchcase(task.name, pattern):
+        if any(fnmatch.fnmatchcase(name, pattern) for name in names):
             return f"the preset for {pattern}", common | table
     is_continuous = all(isinstance(x, Box) for x in jax.tree.leaves(task.spec.action))
     is_kind = {

@@ -3,6 +3,10 @@
 These need every suite's extra, on Python 3.12 or later. Run them alone: pytest tests/suites
 """
 
+import re
+import shlex
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +16,7 @@ from probes import assert_close, assert_same, key
 
 import jaxrl
 from jaxrl import MLP, InputError
+from jaxrl.cli.main import main
 from jaxrl.envs import video
 from jaxrl.envs.adapt import make_task
 
@@ -308,6 +313,12 @@ def test_outside_jax(name, arguments, tmp_path, monkeypatch):
 def test_what_cannot_work_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         jaxrl.make_env(name)
+
+
+def test_the_manuals_commands_run():
+    page = (Path(__file__).parents[2] / "docs" / "suites.md").read_text("utf-8")
+    commands = re.findall(r"^jaxrl (train .*)", page, re.MULTILINE)
+    assert commands and not any(main(shlex.split(command)) for command in commands)
 
 
 def test_robots_are_not_downloaded_unasked(monkeypatch, tmp_path):
