@@ -7,6 +7,7 @@ from brax.envs.wrappers import training
 
 from jaxrl.envs.adapters.games import Played, played
 from jaxrl.envs.adapters.physics import Physics
+from jaxrl.errors import InputError
 
 EPISODE_LENGTH = 1_000  # it has none of its own
 
@@ -23,7 +24,12 @@ def names() -> list[str]:
 def make(
     name: str, episode_length: int = EPISODE_LENGTH, action_repeat: int = 1, **arguments: Any
 ) -> Played:
-    return played(_Brax(envs.get_environment(name, **arguments), episode_length, action_repeat))
+    task = played(_Brax(envs.get_environment(name, **arguments), episode_length, action_repeat))
+    try:
+        task.info_names()  # traces a step, which its programs then reuse
+    except TypeError as error:  # as swimmer's does in Brax 0.14
+        raise InputError(f"Brax's own {name} fails under this version of JAX: {error}.") from error
+    return task
 
 
 def adapt(env: Any) -> Played:
