@@ -43,16 +43,23 @@ READS_A_PART = {"dynamic-slice", "gather", "slice"}
 WRITES_A_PART = {"dynamic-update-slice": 1, "scatter": 2}  # which operand is that part
 
 
-@functools.cache
 def card() -> Any:
     """A device that can be compiled for."""
+    return cards(1)[0]
+
+
+@functools.cache
+def cards(count: int) -> list[Any]:
+    """So many in one machine."""
     fields = " ".join(f"{name}: {value}" for name, value in SPECIFICATION.items())
     target = (
         f'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" gpu_device_info {{ '
         f"{fields} }} runtime_version {{ major: 13 }} dnn_version_info {{ major: 9 minor: 12 }}"
     )
-    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=target)
-    return topology.devices[0]
+    topology = topologies.get_topology_desc(
+        platform="cuda", topology=f"1x1x{count}", target_config=target
+    )
+    return topology.devices
 
 
 def over_seeds(run: Any, seeds: int) -> Any:
@@ -110,6 +117,15 @@ class _Line(NamedTuple):
     def called(self, role: str) -> list[str]:
         listed = re.search(rf"{role}=(\{{.*?\}}|\S+)", self.attributes)
         return re.findall(r"%([\w.-]+)", listed[1]) if listed else []
+
+
+def collectives(program: Any) -> list[tuple[str, int]]:
+    """Each exchange between cards, with the bytes of its largest array."""
+    lines = (line for body in _parse(program.as_text())[0].values() for line in body.values())
+    kinds = "all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute"
+    return [
+        (kind, max(x.sizes)) for x in lines if (kind := x.opcode.removesuffix("-start")) in kinds
+    ]
 
 
 def cost(program: Any) -> Cost:

@@ -23,9 +23,12 @@ from .algorithms.registry import register as register
 from .algorithms.variants import Extended as Extended
 from .algorithms.variants import variant as variant
 from .analysis import stats as stats
+from .analysis.comparison import compare as compare
+from .analysis.comparison import save_table as save_table
 from .analysis.plots import plot as plot
-from .analysis.report import compare as compare
 from .analysis.result import Result as Result
+from .analysis.result import Suite as Suite
+from .analysis.study import Tuning as Tuning
 from .core.environment import Environment as Environment
 from .core.environment import Step as Step
 from .core.memory import Memory as Memory
@@ -46,7 +49,10 @@ from .errors import InputError as InputError
 from .errors import StorageError as StorageError
 from .experiment.api import load as load
 from .experiment.api import resume as resume
-from .experiment.api import train as train
+from .experiment.search_spaces import Range as Range
+from .experiment.single import train as train
+from .experiment.suites import train_suite as train_suite
+from .experiment.tuning import tune as tune
 from .loops.run import Run as Run
 from .loops.run import make_train as make_train
 from .networks.adapters import Network as Network
@@ -64,5 +70,6 @@ from .presets import preset as preset
 from .runtime.plan import Options as Options
 from .runtime.programs import seed_key as seed_key
 from .runtime.progress import Progress as Progress
-from .runtime.progress import tensorboard as tensorboard
+from .runtime.tracking import tensorboard as tensorboard
+from .runtime.tracking import wandb as wandb
 from .xla.compiling import jit as jit

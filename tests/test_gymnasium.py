@@ -20,6 +20,7 @@ from jaxrl.core import waiting
 from jaxrl.core.spaces import encode
 from jaxrl.envs import adapters
 from jaxrl.envs.adapt import make_task
+from jaxrl.envs.identity import identity
 from jaxrl.runtime import placement
 from jaxrl.storage import arrays
 
@@ -219,3 +220,42 @@ def test_slow_work_says_so_unless_it_is_to_be_quiet(monkeypatch, capsys):
     with waiting.waiting("Loading"), waiting.shown(False), waiting.waiting("Inner"):
         threading.Event().wait(1.3)
     assert capsys.readouterr().err == "Loading: 1 s so far\n"
+
+
+class Scaled(gymnasium.vector.VectorWrapper):
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs + 1, info
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda: gymnasium.wrappers.NormalizeReward(Corridor()), "set normalize_rewards"),
+        (lambda: Scaled(vector(AutoresetMode.SAME_STEP)), "Wrap each environment"),
+        (lambda count: vector(AutoresetMode.SAME_STEP), "env made 4"),
+    ],
+)
+def test_wrappers_that_would_mislead_are_refused(env, message):
+    with pytest.raises(InputError, match=message):
+        make_task(env)
+
+
+def test_a_task_is_told_by_its_arguments_and_its_limit():
+    def pendulum(limit, **arguments):
+        return gymnasium.wrappers.TimeLimit(gymnasium.make("Pendulum-v1", **arguments), limit)
+
+    tasks = [*map(make_task, (pendulum(50), pendulum(50), pendulum(50, g=3), pendulum(9)))]
+    assert [identity(x) == identity(tasks[0]) for x in tasks] == [True, True, False, False]
+    assert tasks[-1].time_limit == 9
+
+
+def test_workers_know_a_scripts_own_ids_and_vmap_works(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Mine-v0", Corridor)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    env, config = lambda: gymnasium.make("Mine-v0"), q_learning.Config(num_envs=8)
+    state = jaxrl.train(env, config, 64, seeds=[1], **QUIET).state()
+    states, _ = jax.jit(jax.vmap(jaxrl.make_train(env, config, 64)))(
+        jax.vmap(jaxrl.seed_key)(np.arange(2))
+    )
+    assert_close(jax.tree.map(lambda x: x[1], states), state)

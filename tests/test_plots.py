@@ -10,7 +10,7 @@ from probes import Clock, ClockParams
 import jaxrl
 from jaxrl import InputError
 from jaxrl.envs import video
-from jaxrl.envs.adapt import make_task
+from jaxrl.loops.actor import Actor
 
 GRID = [{"rate": rate, "loss": loss} for rate in (0.1, 0.001) for loss in ("mse", "huber")]
 
@@ -82,8 +82,10 @@ def test_a_plot_that_cannot_be_made(options, message):
 
 def test_a_gif_shows_each_step_of_one_episode(tmp_path):
     def save(env):
-        task = make_task((env, ClockParams(terminate_at=3)))
-        video.save_gif(tmp_path / "a.gif", task, lambda key, obs: 0, jax.random.key(0))
+        config = jaxrl.prediction.Config(network=jaxrl.MLP(()))
+        run = jaxrl.make_train((env, ClockParams(terminate_at=3)), config, 9)
+        state = jaxrl.prediction.init(jax.random.key(0), run.setup.task.spec, config)
+        video.save_gif(tmp_path / "a.gif", Actor(run.setup, state), 0, jax.random.key(0))
 
     save(Clock(lambda time: jax.numpy.full((2, 4), 100 * time, "uint8")))
     with Image.open(tmp_path / "a.gif") as gif:

@@ -42,6 +42,9 @@ class Config(EpisodeConfig):
     extra_std: float = setting(0.3, doc="Noise whose variance is added to each refit.", low=0)
     extra_generations: int = setting(50, doc="Generations over which that variance fades.", low=0)
 
+    def hidden_from_actor(self, spec: Spec) -> tuple[str, ...]:
+        return spec.privileged
+
     @property
     def batch_episodes(self) -> int:
         return self.population * self.episodes_per_candidate

@@ -1,35 +1,26 @@
-"""Pictures of results. Lines are interquartile means, and bands their 95% intervals."""
+"""Figures of results and suites: which panels they get, and their files."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any
 
 import matplotlib
-import numpy as np
-import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
 
-from jaxrl.analysis import stats
+from jaxrl.analysis import panels, suite_plots
 from jaxrl.analysis.record import Record
 from jaxrl.analysis.report import (
-    Entry,
     comparable_scores,
     differing_parameters,
     entries,
-    number,
     text,
 )
+from jaxrl.analysis.suite import are_suites, methods
 from jaxrl.errors import InputError, unknown
 
-Kind = Literal["auto", "curves", "sensitivity", "heatmap", "profile"]
+KINDS = ("auto", "curves", "sensitivity", "heatmap", "profile")
 
-MAX_LINES = 10  # one for each colour
-HIGHLIGHTS = 4  # among more lines than that
-MAX_TICKS = 12
-POOLED = ", other swept values pooled"
 STYLE: Any = {
     "text.parse_math": False,  # labels are users' text
     "axes.spines.top": False,
@@ -44,53 +35,90 @@ STYLE: Any = {
 
 
 def plot(
-    results: Mapping[str, Record],
+    results: Mapping[str, Any],
     path: str | Path | None = None,
-    kind: Kind = "auto",
+    kind: str = "auto",
     metric: str = "train_return",
 ) -> Figure:
-    """Draw labelled results, and save the figure if there is a `path`.
+    """Draw labelled results or suites, and save the figure if there is a `path`.
 
     Args:
         results: Experiments by their labels.
         path: Its suffix chooses the format.
         kind: `curves` of `metric`; the final score's `sensitivity` to each swept name; a `heatmap`
             over the first two; or a performance `profile`. `auto` takes those that apply.
+            Suites have `aggregates`, `improvement` and each of the `tasks` instead of sweeps'.
         metric: A column of `Result.curves`.
     """
-    if kind not in get_args(Kind):
-        raise unknown("kind of plot", kind, get_args(Kind))
+    if not are_suites(results):
+        return draw(_of_results(results, kind, metric), _title([*results.values()], metric), path)
+    each = [x for suite in results.values() for x in suite.finished().values()]
+    if kind == "tasks":
+        tasks = dict.fromkeys(task for suite in results.values() for task in suite.results)
+        on = {
+            task: {label: x.results[task] for label, x in results.items() if task in x.results}
+            for task in tasks
+        }
+        chosen = [(panels.curves, entries(on[task]), metric, task) for task in tasks]
+    else:
+        chosen = suite_plots.chosen(methods(results), kind, metric)
+    tasks = dict.fromkeys(x.environment for x in each)
+    return draw(
+        chosen,
+        _title(each, metric, ", ".join(tasks) if len(tasks) < 6 else f"{len(tasks)} tasks"),
+        path,
+    )
+
+
+def _of_results(results: Mapping[str, Record], kind: str, metric: str) -> list[Any]:
+    if kind not in KINDS:
+        raise unknown("kind of plot", kind, KINDS)
     everything, first = entries(results), next(iter(results.values()))
+    if (
+        len(tasks := dict.fromkeys(x.result.environment for x in everything)) > 1
+        and kind in KINDS[:2]
+    ):
+        on = {task: [x for x in everything if x.result.environment == task] for task in tasks}
+        return [(panels.curves, on[task], metric, task) for task in tasks]  # returns share no axis
     everything = [
         entry._replace(label=", ".join([entry.label, *(f"{k}={text(x)}" for k, x in own.items())]))
         for entry, own in zip(everything, differing_parameters(everything), strict=True)
     ]
-    panels: list[Any] = [(_curves, everything, metric)] if kind in ("auto", "curves") else []
+    chosen: list[Any] = [(panels.curves, everything, metric)] if kind in ("auto", "curves") else []
     swept = first.swept if len(results) == 1 and not first.unfinished else []
     if kind in ("sensitivity", "heatmap") and len(swept) < 1 + (kind == "heatmap"):
         needed = "two swept names" if kind == "heatmap" else "a swept name"
         raise InputError(f"A {kind} plot needs one finished result with {needed}.")
     scored = bool(swept) and first.scores().notna().all() and not first.runs["diverged"].all()
-    is_grid = len(swept) > 1 and all(first.runs[name].nunique() <= MAX_TICKS for name in swept[:2])
+    is_grid = len(swept) > 1 and all(
+        first.runs[name].nunique() <= panels.MAX_TICKS for name in swept[:2]
+    )
     if kind == "heatmap" or (kind == "auto" and scored and is_grid):
-        panels.append((_heatmap, first, *swept[:2]))
+        chosen.append((panels.heatmap, first, *swept[:2]))
     if kind == "sensitivity" or (kind == "auto" and scored):
-        panels += [(_sensitivity, first, name) for name in swept]
+        chosen += [(panels.sensitivity, first, name) for name in swept]
     if kind == "profile":
-        panels.append((_profile, everything))
+        labelled = [*zip((x.label for x in everything), comparable_scores(everything), strict=True)]
+        chosen.append((panels.profile, labelled, "final score"))
+    return chosen
 
+
+def _title(results: list[Record], metric: str, own: str = "") -> str:
+    diverged = sum(int(result.runs["diverged"].sum()) for result in results)
+    fate = "rank below all others" if metric.endswith("return") else f"have no {metric} curve"
+    note = f" ({diverged} diverged runs {fate})" if diverged else ""
+    return (own or ", ".join(dict.fromkeys(x.title for x in results))) + note
+
+
+def draw(chosen: list[Any], title: str, path: str | Path | None, columns: int = 2) -> Figure:
+    """A figure of panels, each a function of its axes followed by its other arguments."""
     with matplotlib.rc_context(STYLE):
-        columns = min(len(panels), 2)
-        rows = -(-len(panels) // columns)
-        figure = Figure(figsize=(6.4 * columns, 4.2 * rows), layout="constrained")
-        for index, (draw, *arguments) in enumerate(panels):
-            draw(figure.add_subplot(rows, columns, index + 1), *arguments)
-        diverged = sum(int(result.runs["diverged"].sum()) for result in results.values())
-        fate = "rank below all others" if metric.endswith("return") else f"have no {metric} curve"
-        note = f" ({diverged} diverged runs {fate})" if diverged else ""
-        figure.suptitle(
-            ", ".join(dict.fromkeys(x.title for x in results.values())) + note, wrap=True
-        )
+        width, columns = 12.8 / columns, min(len(chosen), columns)
+        rows = -(-len(chosen) // columns)
+        figure = Figure(figsize=(width * columns, (1 + width / 2) * rows), layout="constrained")
+        for index, (panel, *arguments) in enumerate(chosen):
+            panel(figure.add_subplot(rows, columns, index + 1), *arguments)
+        figure.suptitle(title, wrap=True)
         if path is not None:
             _save(figure, Path(path).expanduser())
     return figure
@@ -104,144 +132,6 @@ def check_path(path: Path, to_be_made: str | None = None) -> None:
     made = Path(to_be_made or path.anchor).resolve()
     if not path.parent.is_dir() and not made.is_relative_to(path.parent.resolve()):
         raise InputError(f"Cannot save a plot as {path}: there is no folder {path.parent}.")
-
-
-def _curves(axes: Axes, everything: list[Entry], metric: str) -> None:
-    tracks = [_on_common_steps(entry, metric) for entry in everything]
-    if all(np.isnan(values).all() for _, values in tracks):
-        raise InputError(f"There is no {metric} to draw: it was not logged, or every run diverged.")
-    drawn = []
-    for entry, (steps, values) in zip(everything, tracks, strict=True):
-        # A diverged run has the lowest return. Other metrics have no worst.
-        kept = values if metric.endswith("return") else values[:, ~np.isnan(values).any(0)]
-        lost = int(entry.rows["diverged"].sum())
-        note = f" ({lost} of {len(entry.rows)} diverged)" if lost and entry.label else ""
-        if kept.size:
-            drawn.append((entry.label + note, steps, np.where(np.isnan(kept), -np.inf, kept)))
-    title = f"interquartile mean of {len(everything[0].rows)} runs, 95% interval"
-    if len({len(entry.rows) for entry in everything}) > 1:
-        title = "interquartile means, 95% intervals"
-    if len(drawn) > MAX_LINES:
-        title += f"\nin colour, the {HIGHLIGHTS} of {len(drawn)} settings with the highest curves"
-        middles = [stats.iqm(values, resamples=0).value for *_, values in drawn]
-        order = np.argsort([-middle.mean() for middle in middles], kind="stable")
-        for index in order[HIGHLIGHTS:]:
-            axes.plot(drawn[index][1], middles[index], color="0.7", linewidth=0.8)
-        drawn = [drawn[index] for index in order[:HIGHLIGHTS]]
-    _bands(axes, [(label, x, stats.iqm(values, resamples=500)) for label, x, values in drawn])
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.set(xlabel="environment steps", ylabel=metric.replace("_", " "), title=title)
-
-
-def _on_common_steps(entry: Entry, metric: str) -> tuple[np.ndarray, np.ndarray]:
-    """Steps, and `[steps, runs]` values interpolated to them. Diverged runs are NaN."""
-    entry.result.check_metric(metric)
-    healthy, curves = entry.rows["run"][~entry.rows["diverged"]], entry.result.curves
-    logged = curves[curves["run"].isin(healthy) & np.isfinite(curves[metric])]
-    steps = np.unique(logged["step"] if len(logged) else curves["step"])
-    spans = logged.groupby("run")["step"].agg(["min", "max"])
-    if len(spans) and spans["min"].max() <= spans["max"].min():  # where every run has values
-        steps = steps[(steps >= spans["min"].max()) & (steps <= spans["max"].min())]
-    steps = steps[np.unique(np.linspace(0, len(steps) - 1, 200).astype(int))]
-    values = [np.interp(steps, one["step"], one[metric]) for _, one in logged.groupby("run")]
-    values += [np.full(len(steps), np.nan)] * (len(entry.rows) - len(values))
-    return steps, np.stack(values, 1)
-
-
-def _profile(axes: Axes, everything: list[Entry]) -> None:
-    if len(everything) > MAX_LINES:
-        raise InputError(f"A profile shows up to {MAX_LINES} settings. Use a sensitivity plot.")
-    scores = comparable_scores(everything)
-    earned = [x for own in scores for x in own if x != -np.inf]
-    low, high = min(earned, default=0), max(earned, default=0)
-    margin = 0.02 * (high - low or 1)
-    thresholds = np.linspace(low - margin, high + margin, 200)
-    lines = zip(everything, scores, strict=True)
-    _bands(
-        axes,
-        [(x.label, thresholds, stats.performance_profile(own, thresholds)) for x, own in lines],
-    )
-    axes.set(xlabel="final score", ylabel="share of runs above it", title="performance profile")
-
-
-def _bands(axes: Axes, lines: list[tuple[str, np.ndarray, stats.Estimate]]) -> None:
-    handles = []
-    for _, x, estimate in lines:
-        handles += axes.plot(x, estimate.value, marker="o" if len(x) < 5 else None)
-    for handle, (_, x, (value, low, high)) in zip(handles, lines, strict=True):
-        low = _open_below(axes, np.where(value == -np.inf, np.nan, low))
-        axes.fill_between(x, low, high, color=handle.get_color(), alpha=0.15, lw=0)
-    if any(label for label, *_ in lines):
-        # Set afterwards, because a legend skips labels that start with an underscore.
-        for shown, (label, *_) in zip(
-            axes.legend(handles, ["x"] * len(lines)).texts, lines, strict=True
-        ):
-            shown.set_text(label)
-
-
-def _open_below(axes: Axes, low: np.ndarray) -> np.ndarray:
-    """Lower bounds, where those that diverged runs leave open run off the picture."""
-    if not np.any(low == -np.inf):
-        return low
-    bottom, top = axes.get_ylim()
-    axes.set_ylim(bottom, auto=False)
-    return np.maximum(low, bottom - (top - bottom))
-
-
-def _sensitivity(axes: Axes, result: Record, name: str) -> None:
-    is_numeric = result.runs[name].dtype.kind in "if"
-    groups = list(result.scores().groupby(result.runs[name], sort=is_numeric))
-    values = [value for value, _ in groups]
-    middle, low, high = np.array([stats.iqm(scores) for _, scores in groups]).T
-    x = np.array(values, float) if is_numeric else np.arange(len(values))
-    (line,) = axes.plot(x, middle, "o-" if is_numeric and len(x) <= MAX_TICKS else "o")
-    shown = np.isfinite(middle)
-    axes.update_datalim(
-        np.c_[np.r_[x, x], np.nan_to_num(np.r_[low, high], nan=np.nan, neginf=np.nan)]
-    )
-    axes.update_datalim(np.c_[x, 0 * x], updatey=False)
-    axes.autoscale_view()
-    axes.vlines(x[shown], _open_below(axes, low[shown]), high[shown], color=line.get_color())
-    for at in x[~shown]:
-        axes.text(
-            at,
-            0.03,
-            "over a quarter diverged",
-            rotation=90,
-            ha="center",
-            transform=axes.get_xaxis_transform(),
-        )
-    if is_numeric and x.min() > 0 and x.max() / x.min() >= 10:
-        axes.set_xscale("log")
-        axes.minorticks_off()
-    if len(x) <= MAX_TICKS or not is_numeric:
-        _ticks(axes.xaxis, x, values)
-    pooled = POOLED if len(result.swept) > 1 else ""
-    axes.set(xlabel=name, ylabel="final score", title=f"interquartile mean, 95% interval{pooled}")
-
-
-def _heatmap(axes: Axes, result: Record, across: str, up: str) -> None:
-    keys = [result.runs[name] for name in (up, across)]
-    keys = [key if key.dtype.kind in "if" else key.map(text) for key in keys]
-    cells: pd.DataFrame = (
-        result.scores().groupby(keys).agg(lambda x: stats.iqm(x, 0).value).unstack()
-    )
-    image = axes.imshow(cells, origin="lower", aspect="auto")
-    for (row, column), value in np.ndenumerate(cells.to_numpy()):
-        if not np.isnan(value) and cells.size <= MAX_TICKS**2:
-            colour = "black" if value == -np.inf or np.asarray(image.norm(value)) > 0.6 else "white"
-            axes.text(column, row, number(value), ha="center", va="center", color=colour)
-    _ticks(axes.xaxis, range(cells.shape[1]), cells.columns)
-    _ticks(axes.yaxis, range(cells.shape[0]), cells.index)
-    axes.grid(False)
-    axes.figure.colorbar(image, ax=axes)
-    pooled = POOLED if len(result.swept) > 2 else ""
-    axes.set(xlabel=across, ylabel=up, title=f"final score, interquartile mean{pooled}")
-
-
-def _ticks(axis: Any, positions: Any, values: Any) -> None:
-    labels = [text(value).replace("), ", "),\n") for value in values]
-    axis.set_ticks(positions, labels, parse_math=False, fontsize="small")
 
 
 def _save(figure: Figure, path: Path) -> None:

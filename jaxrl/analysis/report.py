@@ -82,14 +82,8 @@ def differing_parameters(everything: list[Entry]) -> list[dict[str, Any]]:
     ]
 
 
-def compare(results: Mapping[str, Record], threshold: float | None = None) -> pd.DataFrame:
-    """A row for each setting of each result, with 95% intervals.
-
-    The columns hold the interquartile mean, and the probability that a run beats a run of the first
-    row. With a `threshold`, they add how many runs' training return reached it, and the median
-    steps to do so over all runs, which is infinite unless most did. Environment parameters that
-    differ between the results, such as the step limit, get columns too.
-    """
+def compare_results(results: Mapping[str, Record], threshold: float | None) -> pd.DataFrame:
+    """See `compare`."""
     everything = entries(results)
     scores = comparable_scores(everything)
     rows: list[dict[str, Any]] = []
@@ -104,10 +98,10 @@ def compare(results: Mapping[str, Record], threshold: float | None = None) -> pd
             "runs": len(own),
             "diverged": int(entry.rows["diverged"].sum()),
         }
-        row |= zip(("iqm", "low", "high"), stats.iqm(own), strict=True)
+        row |= zip(columns_of("iqm"), stats.iqm(own), strict=True)
         if rows:
             better = stats.probability_of_improvement(own, scores[0])
-            row |= zip(("p_better", "p_low", "p_high"), better, strict=True)
+            row |= zip(columns_of("p_better"), better, strict=True)
         if threshold is not None:
             steps = entry.result.steps_to(threshold)[entry.rows.index]
             row |= {"reached": int(np.isfinite(steps).sum()), "median_steps": steps.median()}
@@ -167,6 +161,30 @@ def _changed_nothing(result: Record) -> list[str]:
         return alike.size().max() > 1 and alike.nunique().max() == 1
 
     return [name for name in result.swept if is_idle(name)]
+
+
+def columns_of(name: str) -> tuple[str, str, str]:
+    """Those that hold a statistic and its interval."""
+    stem = {"iqm": "", "p_better": "p_"}.get(name, f"{name}_")
+    return name, f"{stem}low", f"{stem}high"
+
+
+def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
+    """A table in which each statistic and its interval are one column of text."""
+
+    def shown(value: float, low: float, high: float) -> str | None:
+        if np.isnan(value) or np.isinf(value):
+            return None if np.isnan(value) else "diverged"
+        size = max(abs(x) for x in (value, low, high) if np.isfinite(x))
+        digits = max(0, 2 - int(np.floor(np.log10(size or 1))))
+        interval = "" if np.isnan(low) else f" [{low:.{digits}f}, {high:.{digits}f}]"
+        return f"{value:.{digits}f}{interval}"
+
+    for name, *bounds in map(columns_of, map(str, table.columns)):
+        if {*bounds} <= {*table.columns}:
+            joined = [shown(*row) for row in table[[name, *bounds]].to_numpy(float)]
+            table = table.assign(**{name: joined}).drop(columns=bounds)
+    return table
 
 
 def format_table(table: pd.DataFrame) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl.analysis import exported
 from jaxrl.analysis.record import Record
 from jaxrl.analysis.report import summary
+from jaxrl.analysis.suite import SuiteRecord
 from jaxrl.core.settings import checked_flag, checked_number
 from jaxrl.core.waiting import waiting
 from jaxrl.errors import InputError
@@ -155,3 +156,18 @@ class Result(Record):
 
     def _steps_of(self, run: int) -> int:
         return int(self.runs.get("kept_step", self.runs["steps"])[self.runs["run"] == run].iloc[0])
+
+
+class Suite(SuiteRecord):
+    """One method's outcome on several tasks, from `train_suite`, `resume` or `load`.
+
+    Attributes:
+        results: Each task's `Result`. In a stopped suite, one without a checkpoint yet is None.
+        references: For each task that has them, the returns that count as 0 and as 1.
+    """
+
+    def plot(self, path: str | Path | None = None, **options: Any) -> "Figure":
+        """See `jaxrl.plot`."""
+        from jaxrl.analysis.plots import plot
+
+        return plot({"": self}, path, **options)

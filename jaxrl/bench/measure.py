@@ -16,7 +16,7 @@ import optax
 
 from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
 from jaxrl.envs.adapt import make_task
-from jaxrl.experiment import api
+from jaxrl.experiment import single
 from jaxrl.experiment.planning import make_plan
 from jaxrl.loops.run import Run, make_setup
 from jaxrl.runtime import placement, programs
@@ -77,7 +77,7 @@ def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
     shorter = 1 if placement.on_cpu() else max(1, seeds // 256)
     steps = config.learning_starts + config.num_envs * (work.iterations // shorter + 1)
     plan = make_plan(work.env, config, seeds, steps=steps, eval_episodes=0)
-    first, *timed = (api.start(plan, None, False, None) for _ in range(1 + repeats))
+    first, *timed = (single.start(plan, None, False, None) for _ in range(1 + repeats))
     placed, updates = placement.place(plan, plan.members), int(first.runs["updates"].sum())
     update_rates = [updates / result.run_seconds for result in timed]
     flops = matrix_flops(plan.setups[0].task.spec, config)
@@ -131,7 +131,7 @@ def time_to_solve(repeats: int) -> dict[str, Any]:
             if (progress.curves["eval_return"] >= SOLVED).any():
                 times.append(time.perf_counter() - began)
 
-        api.train(
+        single.train(
             "CartPole-v1", "dqn", seeds=[seed], eval_every=2_500, progress=False, callback=watch
         )
         return min(times, default=np.inf)

@@ -13,17 +13,18 @@ import jax
 import pandas as pd
 
 from jaxrl.algorithms import registry
-from jaxrl.analysis import report
-from jaxrl.analysis.result import Result
+from jaxrl.analysis import comparison, report
+from jaxrl.analysis.result import Result, Suite
+from jaxrl.analysis.study import Tuning
 from jaxrl.cli import train_flags
 from jaxrl.core.settings import checked_number
 from jaxrl.core.waiting import shown
 from jaxrl.envs import adapters
 from jaxrl.envs.make import env_names
 from jaxrl.errors import InputError
-from jaxrl.experiment import api, config_file
+from jaxrl.experiment import api, config_file, search_spaces, single, suites, tuning
 from jaxrl.networks import notation
-from jaxrl.runtime import progress
+from jaxrl.runtime import progress, tracking
 from jaxrl.runtime.plan import RESUMABLE_OPTIONS
 
 CACHE_BYTES = 2**30
@@ -34,8 +35,35 @@ def train(arguments: list[str]) -> None:
     _prepare(flags)
     source = notation.read({"start_from": document.get("start_from")})["start_from"]
     with shown(not flags.quiet):
-        plan = config_file.to_plan(document)
-        _report(api.start(plan, flags.out, not flags.quiet, _logger(flags), source), flags)
+        feedback = flags.out, not flags.quiet, _logger(flags)
+        if "suite" in document:
+            plans = config_file.to_plans(document)
+            result: Any = suites.start(
+                plans, suites.references_for(plans, document["references"]), *feedback
+            )
+        elif document["references"]:
+            raise InputError("References are for a suite.")
+        else:
+            result = single.start(config_file.to_plan(document), *feedback, source)
+        _report(result, flags)
+
+
+def tune(arguments: list[str]) -> None:
+    document, flags = train_flags.parse(arguments, "tune")
+    _prepare(flags)
+    if "start_from" in document:
+        raise InputError("A study cannot start from trained agents.")
+    seeds = document.pop("seeds", 4)
+    with shown(not flags.quiet):
+        plans = (
+            config_file.to_plans(document)
+            if "suite" in document
+            else {"": config_file.to_plan(document)}
+        )
+        space = search_spaces.read(document["space"], type(next(iter(plans.values())).config))
+        search = space or None, document.get("trials", 64), seeds, notation.parse(flags.batch)
+        feedback = flags.out, not flags.quiet, _logger(flags)
+        _report(tuning.start(plans, *search, document["references"], *feedback), flags)
 
 
 def resume(flags: argparse.Namespace) -> None:
@@ -49,7 +77,10 @@ def resume(flags: argparse.Namespace) -> None:
 
 def evaluate(flags: argparse.Namespace) -> None:
     _cache_compilations()
-    result = api.load(flags.folder)
+    if not isinstance(result := api.load(flags.folder), Result):
+        raise InputError(
+            f"{flags.folder} holds several experiments. Name one of the folders in it."
+        )
     episodes = checked_number("--episodes", notation.parse(flags.episodes), int, low=1)
     greedy = result.experiment["greedy"] if flags.greedy is None else flags.greedy
     scores = result.evaluate(flags.run, episodes, flags.seed, greedy)
@@ -71,22 +102,26 @@ def evaluate(flags: argparse.Namespace) -> None:
 def plot(flags: argparse.Namespace) -> None:
     from jaxrl.analysis import plots  # matplotlib is slow to import
 
-    results = _load(flags.folders)
     path = flags.out or Path(flags.folders[0]).expanduser() / "plot.png"
-    plots.plot(
-        results if len(results) > 1 else {"": results.popitem()[1]}, path, flags.kind, flags.metric
-    )
+    if len(flags.folders) == 1 and isinstance(study := api.load(flags.folders[0]), Tuning):
+        study.plot(path)
+    else:
+        results = _load(flags)
+        results = results if len(results) > 1 else {"": results.popitem()[1]}
+        plots.plot(results, path, flags.kind, flags.metric)
     print(path)
 
 
 def compare(flags: argparse.Namespace) -> None:
-    table = report.compare(_load(flags.folders), flags.threshold)
+    table = comparison.compare(_load(flags), flags.threshold)
+    if flags.out:
+        comparison.save_table(table, flags.out)
     if flags.json:
         print(json.dumps(_records(table)))
         return
-    print(report.format_table(table))
+    print(report.format_table(report.with_intervals(table) if "tasks" in table else table))
     print("iqm: interquartile mean. p_better: chance of beating a run of the first row.")
-    print("low and high bound 95% intervals. Diverged runs rank below all others.")
+    print("Intervals are 95%. Diverged runs rank below all others.")
 
 
 def bench(flags: argparse.Namespace) -> None:
@@ -109,6 +144,7 @@ def list_names(flags: argparse.Namespace) -> None:
 
 COMMANDS: dict[str, Callable[[Any], None]] = {
     "train": train,
+    "tune": tune,
     "resume": resume,
     "eval": evaluate,
     "plot": plot,
@@ -136,27 +172,53 @@ def _cache_compilations() -> None:
 
 
 def _logger(flags: argparse.Namespace) -> progress.Callback | None:
-    return progress.tensorboard(flags.tensorboard) if flags.tensorboard else None
+    loggers = [tracking.tensorboard(flags.tensorboard)] if flags.tensorboard else []
+    loggers += [tracking.wandb(flags.wandb)] if flags.wandb else []
+
+    def log(now: progress.Progress) -> None:
+        for logger in loggers:
+            logger(now)
+
+    return log if loggers else None
 
 
-def _report(result: Result, flags: argparse.Namespace) -> None:
+def _report(result: Any, flags: argparse.Namespace) -> None:
+    if jax.process_index():
+        return
     try:
-        print(_as_json(result) if flags.json else result.summary())
+        print(json.dumps(_plain(result)) if flags.json else result.summary())
     finally:  # even if nobody is reading
         if flags.plot:
-            result.plot(flags.plot)
+            is_raw = isinstance(result, Suite) and len(result.references) < len(result.results)
+            result.plot(flags.plot, **({"kind": "tasks"} if is_raw else {}))
 
 
-def _as_json(result: Result) -> str:
+def _plain(result: Any) -> dict[str, Any]:
+    if isinstance(result, Tuning):
+        tables = {name: _records(getattr(result, name)) for name in ("trials", "finalists")}
+        facts = {name: getattr(result, name) for name in ("changes", "importance", "budget")}
+        return {**tables, **facts, "confirmation": _plain(result.confirmation)}
+    if isinstance(result, Suite):
+        is_normalized = len(result.references) == len(result.results)
+        aggregates = _records(comparison.compare({"": result})) if is_normalized else None
+        tasks = {name: _plain(x) for name, x in result.results.items()}
+        return {"tasks": tasks, "references": result.references, "aggregates": aggregates}
     totals = ("steps", "updates", "compile_seconds", "run_seconds", "steps_per_second")
     document = {"runs": _records(result.runs), **{name: getattr(result, name) for name in totals}}
-    return json.dumps({**document, "backend": jax.default_backend()})
+    return {**document, "backend": jax.default_backend()}
 
 
-def _load(folders: list[str]) -> dict[str, Result]:
-    if len({Path(folder).resolve() for folder in folders}) < len(folders):
+def _load(flags: argparse.Namespace) -> dict[str, Any]:
+    """A study stands for its winner, on fresh seeds."""
+    if len({Path(folder).resolve() for folder in flags.folders}) < len(flags.folders):
         raise InputError("A folder is named twice. Give each one once.")
-    return {folder: api.load(folder) for folder in folders}
+    found = {folder: api.load(folder) for folder in flags.folders}
+    found = {name: x.confirmation if isinstance(x, Tuning) else x for name, x in found.items()}
+    if not (references := train_flags.references(flags.reference)):
+        return found
+    if not all(isinstance(x, Suite) for x in found.values()):
+        raise InputError("References are for suites.")
+    return {name: x.with_references(references) for name, x in found.items()}
 
 
 def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:

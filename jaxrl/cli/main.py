@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl.algorithms import BUILT_IN
-from jaxrl.cli.parsing import Parser, add_report_flags
+from jaxrl.cli.parsing import Parser, add_job_flags, add_reference_flag, add_report_flags
 from jaxrl.errors import InputError, StorageError
+
+OWN_FLAGS = ("train", "tune")  # theirs depend on the algorithm, so they parse them themselves
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,8 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         parser = _parser()
         parsed, rest = parser.parse_known_args(arguments)
-        if rest and parsed.command != "train":
+        if rest and parsed.command not in OWN_FLAGS:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        _join_job(arguments)
         gc.disable()  # these imports make no garbage, but so many objects that each search is slow
         try:
             from jaxrl.cli import commands
@@ -29,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings():  # which puts `showwarning` back afterwards
             warnings.showwarning = lambda message, *_: print(f"jaxrl: {message}", file=sys.stderr)
-            commands.COMMANDS[parsed.command](rest if parsed.command == "train" else parsed)
+            commands.COMMANDS[parsed.command](rest if parsed.command in OWN_FLAGS else parsed)
         sys.stdout.flush()  # so that a closed pipe shows here
     except BrokenPipeError:
         for stream in sys.stdout, sys.stderr:  # Python would flush them again, and complain
@@ -44,6 +47,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _join_job(arguments: Sequence[str] | None) -> None:
+    """This must come first, since importing gymnax starts JAX's back end."""
+    add_job_flags(parser := Parser(prog="jaxrl train", add_help=False))
+    flags = parser.parse_known_args(arguments)[0]
+    job = flags.coordinator, flags.processes, flags.process_id
+    if flags.distributed or job != (None,) * 3:
+        from jaxrl.runtime import processes
+
+        processes.join(*job)
+
+
 def _parser() -> Parser:
     algorithms = ", ".join(name.replace("_", "-") for name in BUILT_IN)
     parser = Parser(
@@ -56,8 +70,8 @@ def _parser() -> Parser:
     def command(name: str, summary: str, **options: Any) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, **options)
 
-    # Its flags depend on the algorithm, so it parses them itself.
     command("train", f"Train one of: {algorithms}.", add_help=False)
+    command("tune", "Search for an algorithm's best settings.", add_help=False)
 
     resume = command("resume", "Finish or extend the experiment in a run folder.")
     resume.add_argument("folder")
@@ -67,6 +81,7 @@ def _parser() -> Parser:
     resume.add_argument(
         "--join-kernels", action=argparse.BooleanOptionalAction, help="jaxrl's CPU compiler pass."
     )
+    resume.add_argument("--devices-per-run", metavar="N", help="Devices that share each run.")
     add_report_flags(resume)
 
     score = command("eval", "Score a saved policy on new episodes.")
@@ -81,12 +96,19 @@ def _parser() -> Parser:
     plot = command("plot", "Draw one or more run folders.")
     plot.add_argument("folders", nargs="+")
     plot.add_argument("--out", metavar="FILE", help="Default: plot.png in the first folder.")
-    plot.add_argument("--kind", default="auto", help="curves, sensitivity, heatmap or profile.")
+    plot.add_argument(
+        "--kind",
+        default="auto",
+        help="curves, profile; sensitivity, heatmap; or for suites aggregates, improvement, tasks.",
+    )
+    add_reference_flag(plot)
     plot.add_argument("--metric", default="train_return", help="The column that curves show.")
 
     compare = command("compare", "Compare run folders and their settings with the first.")
     compare.add_argument("folders", nargs="+")
     compare.add_argument("--threshold", type=float, help="Also count the steps to this return.")
+    compare.add_argument("--out", metavar="FILE", help="Save the table as .md, .tex or .csv.")
+    add_reference_flag(compare)
     compare.add_argument("--json", action="store_true", help="Print the rows as JSON.")
 
     bench = command("bench", "Time standard workloads on this device, in about a minute.")

@@ -1,4 +1,4 @@
-"""The flags of `jaxrl train`, made from the config classes, and the document that they describe."""
+"""The flags of `jaxrl train` and `tune`, made from the config classes, and their document."""
 
 import argparse
 import dataclasses
@@ -6,8 +6,9 @@ import re
 from typing import Any, Literal, get_args, get_origin
 
 from jaxrl.algorithms import registry
-from jaxrl.cli.parsing import Parser, add_report_flags
+from jaxrl.cli.parsing import Parser, add_reference_flag, add_report_flags
 from jaxrl.core.settings import Settings, checked_number, field_types
+from jaxrl.envs.suites import SUITES
 from jaxrl.errors import InputError, unknown
 from jaxrl.experiment import config_file
 from jaxrl.experiment.config_file import Document
@@ -15,10 +16,12 @@ from jaxrl.networks import notation
 from jaxrl.runtime.plan import Options
 
 
-def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
+def parse(arguments: list[str], command: str = "train") -> tuple[Document, argparse.Namespace]:
     """The experiment, where flags override a config file, and the flags themselves."""
     parser = Parser(
-        prog="jaxrl train", usage="jaxrl train ALGORITHM --env NAME [flags]", add_help=False
+        prog=f"jaxrl {command}",
+        usage=f"jaxrl {command} ALGORITHM --env NAME [flags]",
+        add_help=False,
     )
     parser.add_argument("--config", metavar="FILE", help="A TOML file, which flags override.")
     file = parser.parse_known_args(arguments)[0].config
@@ -27,6 +30,17 @@ def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
         document["algorithm"], *arguments = arguments
 
     _add_experiment_flags(parser)
+    if command == "tune":
+        add = parser.add_argument_group("the search").add_argument
+        add("--trials", metavar="N", help="How many settings to try (default: 64).")
+        add("--batch", metavar="N", default="8", help="Trials that train at once (default: 8).")
+        add(
+            "--space",
+            metavar="NAME=LOW:HIGH[:log]|A,B",
+            action="append",
+            default=[],
+            help="A range or choices. Repeatable. By default the algorithm's own space.",
+        )
     _add_fields(parser, "evaluation and logging", Options)
     name = document.get("algorithm")
     if name is not None:
@@ -34,7 +48,7 @@ def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
         _add_fields(parser, f"{name} settings (a preset may change these defaults)", config)
     flags, rest = parser.parse_known_args(_with_negative_values(arguments))
     if name is None:
-        raise InputError(f"Name an algorithm right after train: {', '.join(registry.names())}.")
+        raise InputError(f"Name an algorithm right after {command}: {', '.join(registry.names())}.")
     if rest and rest[0].startswith("--"):
         raise unknown("flag", rest[0].split("=")[0], re.findall(r"--[\w-]+", parser.format_help()))
     if rest:
@@ -44,6 +58,20 @@ def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
     document |= {
         key: given[key] for key in ("env", "published_protocol", "start_from") if key in given
     }
+    if flags.suite is not None:
+        is_named = re.fullmatch("[a-z-]+", flags.suite)
+        document["suite"] = flags.suite if is_named else [x.strip() for x in flags.suite.split(",")]
+    for key, other in (("env", "suite"), ("suite", "env")):  # a flag replaces the file's choice
+        if key in given and other not in given:
+            document.pop(other, None)
+    document["references"] = document.get("references", {}) | references(flags.reference)
+    if command == "tune":
+        document["space"] = document.get("space", {}) | {
+            k: _domain(x) for k, x in _pairs("--space", flags.space)
+        }
+        document |= {"trials": notation.parse(flags.trials)} if flags.trials else {}
+    elif document.keys() & {"space", "trials"}:
+        raise InputError("space and trials are for jaxrl tune.")
     if flags.seeds is not None:
         document["seeds"] = checked_number("--seeds", notation.parse(flags.seeds), int, low=1)
     document |= _values(given, Options)
@@ -58,11 +86,28 @@ def parse(arguments: list[str]) -> tuple[Document, argparse.Namespace]:
     return document, flags
 
 
+def references(items: list[str]) -> dict[str, Any]:
+    """What `--reference` gave."""
+    pairs = (item.rpartition("=") for item in items)
+    return {name.strip(): [*map(notation.parse, _split(x))] for name, _, x in pairs}
+
+
+def _domain(text: str) -> Any:
+    if ":" not in text:
+        return [*map(_value, _split(text))]
+    low, high, *rest = map(notation.parse, text.split(":"))
+    if rest not in ([], ["log"]):
+        raise InputError(f"A range is LOW:HIGH or LOW:HIGH:log, not {text!r}.")
+    return {"low": low, "high": high, "log": bool(rest)}
+
+
 def _add_experiment_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("-h", "--help", action="help", help="Show this. Name an algorithm to see its settings.")
     add("--env", metavar="NAME", help="The environment. See: jaxrl list")
-    add("--seeds", metavar="N", help="How many seeds (default: 1).")
+    add("--suite", metavar="NAME|A,B", help=f"{', '.join(SUITES)}, or several environments.")
+    add_reference_flag(parser)
+    add("--seeds", metavar="N", help="How many seeds (default: 1, or 4 for each trial).")
     add("--out", metavar="DIR", help="A new folder for the config, metrics and checkpoints.")
     add("--start-from", metavar="DIR", help="A run folder whose agents to fine-tune.")
     repeated: Any = {"action": "append", "default": []}

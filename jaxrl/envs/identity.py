@@ -23,9 +23,9 @@ def identity(task: Environment) -> dict[str, Any]:
     fields = dataclasses.fields(task.params) if dataclasses.is_dataclass(task.params) else ()
     static = [field.name for field in fields if not field.metadata.get("pytree_node", True)]
     params = parameters(task.params) | {
-        x: _described(getattr(task.params, x), DEPTH) for x in static
+        x: described(getattr(task.params, x), DEPTH) for x in static
     }
-    return {"layers": [_described(x, DEPTH, each) for x in each], "params": params}
+    return {"layers": [described(x, DEPTH, each) for x in each], "params": params}
 
 
 def parameters(params: Any) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def _brief(array: Any) -> Any:
     return array.tolist() if array.size < 100 else f"crc32 {zlib.crc32(array.tobytes())}"
 
 
-def _described(value: Any, depth: int, known: Any = ()) -> str:
+def described(value: Any, depth: int = DEPTH, known: Any = ()) -> str:
     """Text without addresses, so that it is the same in another process."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -48,17 +48,17 @@ def _described(value: Any, depth: int, known: Any = ()) -> str:
     if value is None or isinstance(value, bool | int | float | str):
         return repr(value)
     if isinstance(value, functools.partial) and depth:
-        return _described([value.func, value.args, value.keywords], depth)
+        return described([value.func, value.args, value.keywords], depth)
     if inspect.isfunction(value) and value.__closure__ and depth:
         held = inspect.getclosurevars(value).nonlocals.items()
-        return value.__name__ + _described([x for _, x in held if isinstance(x, PLAIN)], depth)
+        return value.__name__ + described([x for _, x in held if isinstance(x, PLAIN)], depth)
     if inspect.isroutine(value) or isinstance(value, type) or not depth:
         return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_described(x, depth - 1) for x in value)}]"
+        return f"[{', '.join(described(x, depth - 1) for x in value)}]"
     items = value.items() if isinstance(value, dict) else _arguments(value).items()
     own = [(name, x) for name, x in items if not any(x is layer for layer in known)]
-    listed = ", ".join(f"{name}={_described(x, depth - 1)}" for name, x in own)
+    listed = ", ".join(f"{name}={described(x, depth - 1)}" for name, x in own)
     return type(value).__name__ + (f"({listed})" if listed else "")
 
 

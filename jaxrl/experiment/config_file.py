@@ -10,6 +10,7 @@ from jaxrl import presets
 from jaxrl.algorithms import BUILT_IN, registry
 from jaxrl.core.environment import Environment
 from jaxrl.core.settings import field_types, typed_float
+from jaxrl.envs import suites
 from jaxrl.envs.adapt import make_task, resolved
 from jaxrl.envs.identity import parameters
 from jaxrl.envs.make import make_env
@@ -24,6 +25,10 @@ MAX_BYTES = 64 * 2**20
 TYPES: dict[str, Any] = {
     "algorithm": (str, "text"),
     "env": (str, "text"),
+    "suite": (str | list | dict, "a name, a list of environments, or a table for each task"),
+    "references": (dict, "a table of [random, reference] pairs"),
+    "trials": (int | float, "a count"),
+    "space": (dict, "a table"),
     "start_from": (str, "the path of a run folder"),
     "published_protocol": (bool, "true or false"),
     "seeds": (int | float | list, "a count or a list"),
@@ -48,6 +53,10 @@ def read(path: str | Path) -> Document:
         raise InputError(f"{path} is nested too deeply for a config file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    return _checked(document, path)
+
+
+def _checked(document: Document, path: Any) -> Document:
     for key, value in document.items():
         if key in TYPES and not isinstance(value, TYPES[key][0]):
             raise InputError(f"In {path}, {key} must be {TYPES[key][1]}, not {value!r}.")
@@ -67,17 +76,7 @@ def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any 
         if given is None and key not in document:
             raise InputError(f"Name the {key}, as in: jaxrl train dqn --env CartPole-v1")
     options = notation.read({key: x for key, x in document.items() if key not in TYPES})
-    if env is None:
-        arguments = notation.read(document.get("env_arguments", {}))
-        if arguments.keys() & {"name", "params", "wrappers", "published_protocol"}:
-            raise InputError("env_arguments holds only arguments of the environment's constructor.")
-        env = make_env(
-            notation.read({"env": document["env"]})["env"],
-            notation.read(document.get("env_params", {})),
-            published_protocol=document.get("published_protocol", False),
-            **arguments,
-        )
-    env = resolved(env)
+    env = resolved(to_env(document) if env is None else env)
     chosen = config.config if isinstance(config, presets.Preset) else config
     settings = registry.find(document["algorithm"] if config is None else chosen).Config
     if config is None:
@@ -88,6 +87,49 @@ def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any 
     if sweep is None and "sweep" in document:
         sweep = _read_sweep(document["sweep"], settings)
     return make_plan(env, config, document.get("seeds", 1), sweep, **options)
+
+
+def to_env(document: Document) -> Any:
+    """The environment that a document names."""
+    arguments = notation.read(document.get("env_arguments", {}))
+    if arguments.keys() & {"name", "params", "wrappers", "published_protocol"}:
+        raise InputError("env_arguments holds only arguments of the environment's constructor.")
+    return make_env(
+        notation.read({"env": document["env"]})["env"],
+        notation.read(document.get("env_params", {})),
+        published_protocol=document.get("published_protocol", False),
+        **arguments,
+    )
+
+
+def to_plans(document: Document) -> dict[str, Plan]:
+    """The plan of each task of a document's `suite`. Its other keys apply to them all."""
+    common, suite = {key: x for key, x in document.items() if key != "suite"}, document["suite"]
+    for key in common.keys() & {"env", "start_from"}:
+        raise InputError(f"A suite cannot have {key} too.")
+    if isinstance(suite, str):
+        suite = {label: env.recipe for label, env in suites.named(suite).items()}
+    elif isinstance(suite, list):
+        if len({*map(str, suite)}) < len(suite):
+            raise InputError("suite names an environment twice.")
+        suite = {str(name): {"env": name} for name in suite}
+    if not suite or not all(isinstance(task, dict) for task in suite.values()):
+        raise InputError("suite must name a suite, list environments, or have a table for each.")
+    plans = {}
+    for label, task in suite.items():
+        tables = {
+            key: task.get(key, {}) | x
+            for key, x in common.items()
+            if isinstance(x, dict) and key != "sweep"
+        }
+        sweep = (
+            {"sweep": common["sweep"]} if common.get("sweep") else {"sweep": task.get("sweep", {})}
+        )
+        try:
+            plans[label] = to_plan(_checked(task, f"the task {label}") | common | tables | sweep)
+        except InputError as error:
+            raise InputError(f"{label}: {error}") from error
+    return plans
 
 
 def from_plan(plan: Plan) -> Document:

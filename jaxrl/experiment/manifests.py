@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "first_format": FORMAT,
+        "id": uuid.uuid4().hex[:16],
         **machine(),
         "config_source": plan.source,
         "experiment": config_file.from_plan(plan),

@@ -10,6 +10,7 @@ from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
 from jaxrl.loops.carry import Setup
+from jaxrl.xla.spreading import spread
 
 Choice = tuple[PyTree, PyTree]  # actions, and the `extras` that came with them
 
@@ -68,7 +69,7 @@ class Actor(NamedTuple):
         action, extras = chosen or self.choose(act_key, seen(envs), step)
         after, transition, episodes = self.setup.task.step(env_key, envs, action)
         transition = transition.replace(extras=extras, memory=envs.memory)
-        return after._replace(memory=self.remember(transition)), transition, episodes
+        return spread(after._replace(memory=self.remember(transition))), transition, episodes
 
 
 def seen(envs: Envs) -> PyTree:

@@ -12,6 +12,7 @@ from jaxrl.algorithms.parts.contract import Algorithm
 from jaxrl.core.environment import Environment, Envs, Episodes
 from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
+from jaxrl.xla.spreading import gathered
 
 # The independent random streams of a run.
 AGENT, RESET, START, ITERATIONS, EVALUATION, ACTIONS, RESCORING = range(7)
@@ -123,7 +124,7 @@ def learn(key: jax.Array, carry: Carry, batch: Transition, setup: Setup) -> tupl
         for name, x in (scheduled | named).items()
         if x is not None and jnp.ndim(x) == 0
     }
-    return new_state, made, sums, named
+    return gathered(new_state), made, sums, named
 
 
 def episode_sums(episodes: Episodes) -> jax.Array:

@@ -18,6 +18,7 @@ from jaxrl.networks.optimizers import OptimizerConfig, measuring_if
 from jaxrl.replay.ring import cut
 from jaxrl.rules import schedules
 from jaxrl.xla.control import repeat, times
+from jaxrl.xla.spreading import gathered, spread
 
 NORM_PERIOD = 16  # iterations
 
@@ -85,7 +86,8 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
 
 def _collect(key: jax.Array, carry: Carry, setup: Setup, step: Any) -> tuple[Carry, Episodes]:
     envs, transition, episodes = Actor(setup, carry.state).step(key, carry.envs, step)
-    ring = replay.add(carry.memory, transition)
+    ring = replay.add(carry.memory, gathered(transition))
+    ring = ring.replace(table=spread(ring.table))
     return carry.replace(envs=envs, memory=ring), episodes
 
 
@@ -93,7 +95,7 @@ def _learn(key: jax.Array, carry: Carry, setup: Setup, due: Any = True) -> tuple
     """One call of `update`, which leaves no trace unless it is `due`."""
     config, ring = setup.config, carry.memory
     sample_key, update_key = jax.random.split(key)
-    batch, index = _sample(sample_key, ring, config, carry.step)
+    batch, index = gathered(_sample(sample_key, ring, config, carry.step))
     state, made, sums, metrics = _learn_and_measure(update_key, carry, batch, setup)
     if config.prioritized:
         if metrics.get(setup.algorithm.priority) is None:

@@ -1,5 +1,6 @@
 """A whole training run as pure functions."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ from jaxrl.networks.optimizers import OptimizerConfig
 from jaxrl.replay.ring import Ring
 from jaxrl.xla.control import recorded, shared, times
 from jaxrl.xla.deferring import deferred
+from jaxrl.xla.platforms import tracing_for
 
 LOOPS = {ReplayConfig: replay.LOOP, RolloutConfig: rollout.LOOP, EpisodeConfig: episodes.LOOP}
 LOG_POINTS = 100
@@ -47,7 +49,10 @@ class Run:
     @explains_misuse
     def __call__(self, key: jax.Array) -> tuple[Any, dict[str, jax.Array]]:
         """The trained state, and metrics at up to 100 evenly spaced points."""
-        return deferred(functools.partial(_whole, self.steps), self.setup, key)
+        # Callbacks cannot lie in a choice between platforms that is under `vmap`.
+        is_outside = self.setup.task.is_outside
+        with tracing_for(jax.default_backend()) if is_outside else contextlib.nullcontext():
+            return deferred(functools.partial(_whole, self.steps), self.setup, key)
 
     @explains_misuse
     def init(self, key: jax.Array, state: Any = None) -> Carry:
@@ -115,8 +120,8 @@ def make_setup(task: Environment, config: Config, log_episodes: int = 0) -> Setu
     if horizon is None:
         raise InputError(
             f"{algorithm.name} learns from whole episodes, and {task.name} has no episode limit. "
-            "Set its parameter max_steps_in_episode to a plain number, or use an algorithm that "
-            "learns within episodes, such as a2c or sarsa."
+            "Give it one as a plain number (in gymnax, max_steps_in_episode), or use an algorithm "
+            "that learns within episodes, such as a2c or sarsa."
         )
     log_episodes = checked_number("log_episodes", log_episodes, int, low=0)
     if config.values_each_action:

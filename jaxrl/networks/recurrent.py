@@ -15,6 +15,7 @@ from jaxrl.errors import InputError, unknown
 from jaxrl.networks.adapters import as_module, check_network
 from jaxrl.networks.cells import CELLS, Hidden, Own
 from jaxrl.networks.torsos import Remembering, features_of, flatten
+from jaxrl.xla.spreading import spread
 
 HIDDEN = "hidden"  # the collection in which a pass leaves its cell's arrays
 
@@ -93,7 +94,9 @@ class _Module(Remembering):
             previous.append(jnp.sign(memory.reward) * jnp.log1p(abs(memory.reward)))
         previous = [jnp.where(memory.fresh[:, None], 0, flatten(x)) for x in previous]
         rows = flatten([features_of(self.torso, seen.obs), previous]), memory.fresh
-        after = self.cell(start, *(x.reshape(seen.length, width, *x.shape[1:]) for x in rows))
+        after = self.cell(
+            start, *(spread(x.reshape(seen.length, width, *x.shape[1:]), 1) for x in rows)
+        )
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), after)
 
 

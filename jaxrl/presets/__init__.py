@@ -16,9 +16,11 @@ import jax
 from jaxrl.algorithms import VARIANTS, registry
 from jaxrl.algorithms.parts.configs import Config
 from jaxrl.core.environment import Environment
+from jaxrl.core.masks import without_mask
 from jaxrl.core.settings import MAX_COUNT, checked_number
 from jaxrl.core.spaces import Box
 from jaxrl.envs.adapt import Env, make_task
+from jaxrl.envs.identity import identity
 from jaxrl.errors import InputError
 from jaxrl.networks import notation
 from jaxrl.networks.features import is_finite
@@ -34,6 +36,9 @@ class Preset(NamedTuple):
     greedy: bool | None
     source: str
     durations: tuple[tuple[str, Fraction], ...] = ()  # schedules' lengths, as shares of a run
+    by_task: tuple[
+        tuple[Any, "Preset"], ...
+    ] = ()  # from tuning on a suite: by each task's identity
 
     def lasting(self, steps: int | None) -> "Preset":
         """For so many steps. Schedules stretch, so that a longer run does not stop learning."""
@@ -81,6 +86,14 @@ def resolve(config: Config | Preset | str, env: Env, steps: int | None) -> Prese
     if isinstance(config, str):
         return preset(config, env, steps)
     if isinstance(config, Preset):
+        if config.by_task:
+            task = identity(make_task(env))
+            if not (own := [x for its, x in config.by_task if its == task]):
+                raise InputError(
+                    f"This preset was tuned on other tasks than {make_task(env).name}. Use "
+                    "jaxrl.preset(algorithm, env, **tuning.changes)."
+                )
+            config = own[0]
         return config.lasting(steps)
     name = registry.find(config).name
     if steps is None:
@@ -96,12 +109,11 @@ def _table(algorithm: str, task: Environment) -> tuple[str, dict[str, Any]]:
     for pattern, table in tables.items():
         if any(fnmatch.fnmatchcase(name, pattern) for name in names):
             return f"the preset for {pattern}", common | table
+    entries = jax.tree.leaves(without_mask(task.spec, task.spec.obs))
     is_continuous = all(isinstance(x, Box) for x in jax.tree.leaves(task.spec.action))
     is_kind = {
         "finite states": is_finite(task.spec),
-        "image observations": any(
-            isinstance(x, Box) and x.image_size for x in jax.tree.leaves(task.spec.obs)
-        ),
+        "image observations": any(isinstance(x, Box) and x.image_size for x in entries),
         "continuous actions": is_continuous,
         "discrete actions": not is_continuous,
     }

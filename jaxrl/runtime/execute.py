@@ -48,6 +48,14 @@ def stored(path: Path, index: dict[str, Any]) -> Outcome:
     return Outcome(checkpoints.read_tables(path), path, index["reached"], *seconds)
 
 
+def _described(manifest: dict[str, Any], run: int) -> dict[str, Any]:
+    experiment = {key: x for key, x in manifest["experiment"].items() if key != "sweep"}
+    seeds, config = experiment.pop("seeds"), experiment.pop("config")
+    seeds = range(seeds) if isinstance(seeds, int) else seeds
+    setting, seed = divmod(run, len(seeds))
+    return experiment | config | manifest["labels"][setting] | {"seed": seeds[seed]}
+
+
 def _whole_blocks(steps: float, iteration: int) -> int:
     """A chunk's length. An accelerator waits for the host in what is left after whole blocks."""
     unit = iteration * (BLOCK if steps >= BLOCK * iteration else 1)
@@ -211,6 +219,9 @@ class Execution:
             self.steps_timed / (self.seconds_timed + wave_seconds),
             total / ended if ended else np.nan,
             functools.partial(tables.curves, wave.members, log, scores, (since, wave.reached)),
+            self.manifest["id"],
+            functools.partial(_described, self.manifest),
+            tuple(member.run for member in wave.members if wave.finished),
         )
         for callback in self.callbacks:
             callback(progress)

@@ -11,7 +11,7 @@ import jax
 
 from jaxrl.errors import TooLargeError
 from jaxrl.loops.carry import Setup
-from jaxrl.runtime import memory, programs
+from jaxrl.runtime import memory, meshes, programs
 from jaxrl.runtime.memory import GIB
 from jaxrl.runtime.plan import Member, Plan, Shape
 from jaxrl.runtime.programs import Programs, nbytes
@@ -53,8 +53,9 @@ def check_fit(plan: Plan, saves: bool = False) -> None:
     """Refuse, before compiling, a run too large for a device or results too large for the host."""
     for group in plan.groups():
         setup, shape = _describe(plan, group)
+        meshes.check(setup, plan.options.devices_per_run)
         stored = nbytes(programs.layout(setup, shape))
-        _refuse_unless_fits(plan, setup, stored, stored * saves)
+        _refuse_unless_fits(plan, setup, _on_each_device(plan, setup), stored * saves)
     kept, free = _result_bytes(plan), memory.free_on_host() * FREE_SHARE
     if kept > free:
         raise TooLargeError(
@@ -69,7 +70,7 @@ def place(plan: Plan, group: list[Member], saves: bool = False) -> Placement:
     began = time.perf_counter()
     setup, shape = _describe(plan, group)
     runs = math.ceil(len(group) / jax.process_count())
-    devices = jax.local_devices()[:runs]
+    devices = meshes.targets(plan.options.devices_per_run)[:runs]
     fit = _on_cores if on_cpu() or setup.task.is_outside else _on_accelerators
     width, batches, most = fit(plan, setup, runs, devices, saves)
     with ThreadPoolExecutor() as pool:
@@ -101,7 +102,7 @@ def _on_accelerators(
     plan: Plan, setup: Setup, runs: int, devices: list[Any], saves: bool
 ) -> tuple[int, int, float]:
     shape, budget, count = plan.shape(setup), _budget(plan), len(devices)
-    stored = nbytes(programs.layout(setup, shape))
+    stored, held = nbytes(programs.layout(setup, shape)), _on_each_device(plan, setup)
     # A checkpoint is on the host once, and passes through it one device's share at a time.
     copied = stored * (count + (count > 1))
     on_host = _host_budget(plan) / copied if saves else math.inf
@@ -112,7 +113,7 @@ def _on_accelerators(
         return math.ceil(runs / (waves * count))
 
     # Working memory can be a hundred times what is stored, and only compiling tells.
-    most, width = math.inf, even(min(PROBE_WIDTH, budget / stored / 4))
+    most, width = math.inf, even(min(PROBE_WIDTH, budget / held / 4))
     while True:
         try:
             compiled = programs.compiled(setup, shape, width, devices[0])
@@ -122,7 +123,7 @@ def _on_accelerators(
             most = min(most, budget / per_run)
             if even(most) == width:
                 programs.rehearse(compiled, setup, shape, width, devices[0])
-                return width, count, count * max(1, min(budget / stored, on_host))
+                return width, count, count * max(1, min(budget / held, on_host))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -131,6 +132,13 @@ def _on_accelerators(
                 raise TooLargeError(problem, _remedy(plan, setup, 3 * stored)) from error
             most = width // 2
         width = even(most)
+
+
+def _on_each_device(plan: Plan, setup: Setup) -> float:
+    """Bytes of one run."""
+    carry, log = programs.layout(setup, plan.shape(setup))
+    split, count = nbytes(meshes.split_parts(carry)), plan.options.devices_per_run
+    return nbytes((carry, log)) - split + split / count
 
 
 def _describe(plan: Plan, group: list[Member]) -> tuple[Setup, Shape]:

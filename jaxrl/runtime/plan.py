@@ -15,7 +15,7 @@ from jaxrl.storage.arrays import Arrays
 from jaxrl.storage.snapshot import Member
 
 ENV_PREFIX = "env."
-RESUMABLE_OPTIONS = ("memory_gib", "checkpoint_seconds", "join_kernels")
+RESUMABLE_OPTIONS = ("memory_gib", "checkpoint_seconds", "join_kernels", "devices_per_run")
 
 
 class Options(Settings):
@@ -39,6 +39,9 @@ class Options(Settings):
         None, doc="Memory to use on each device; by default, most of what is free.", low=1e-9
     )
     join_kernels: bool = setting(True, doc="On CPU, use jaxrl's compiler pass for small kernels.")
+    devices_per_run: int = setting(
+        1, doc="Spread each run's environments and minibatches over so many devices.", low=1
+    )
 
 
 class Shape(NamedTuple):

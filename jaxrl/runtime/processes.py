@@ -12,6 +12,8 @@ import numpy as np
 from jax._src import distributed  # JAX has no public way to its coordinator's store
 from jax.experimental import multihost_utils
 
+from jaxrl.errors import InputError
+
 T = TypeVar("T")
 
 PIECE = 2**26  # bytes that a process sends at once
@@ -20,6 +22,17 @@ _meetings = itertools.count()
 
 class _Failure(NamedTuple):
     error: BaseException
+
+
+def join(coordinator: str | None, count: int | None, index: int | None) -> None:
+    """Join a job. JAX finds out what is not given from SLURM, MPI or a TPU pod."""
+    try:
+        jax.distributed.initialize(coordinator, count, index)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot join a job: {error} Start it with srun or mpirun, or give --coordinator, "
+            "--processes and --process-id."
+        ) from error
 
 
 def owner(wave: int) -> int:

@@ -1,4 +1,4 @@
-"""The compiled programs that train a batch of runs on one device."""
+"""The compiled programs that train a batch of runs on one device, or on one mesh."""
 
 import functools
 import math
@@ -16,8 +16,9 @@ from jaxrl.loops import run
 from jaxrl.loops.carry import EVALUATION, Carry, Setup, stream
 from jaxrl.loops.evaluation import evaluate
 from jaxrl.loops.log import Log
+from jaxrl.runtime import meshes
 from jaxrl.runtime.plan import Shape, signature
-from jaxrl.xla import kernels
+from jaxrl.xla import kernels, spreading
 from jaxrl.xla.compiling import jit
 from jaxrl.xla.platforms import tracing_for
 
@@ -73,9 +74,9 @@ def compiled(setup: Setup, shape: Shape, width: int, device: Any) -> Programs:
 
 def rehearse(programs: Programs, setup: Setup, shape: Shape, width: int, device: Any) -> None:
     """Run each program briefly, so that a lack of memory shows before waves are fixed."""
-    setups, seeds = jax.device_put((stacked([setup] * width), np.zeros(width, np.uint32)), device)
+    setups, seeds = meshes.put(device, (stacked([setup] * width), np.zeros(width, np.uint32)))
     like = layout(setup, shape)[0].state if shape.is_warm else None
-    states = jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype, device=device), like)
+    states = meshes.put(device, jax.tree.map(lambda x: jnp.zeros((width, *x.shape), x.dtype), like))
     carry, log = programs.start(setups, seeds, states, np.zeros(shape.points, np.int32))
     first = np.int32(setup.pace.warm_up)
     carry, log = programs.advance(setups, carry, log, first, first + np.int32(1))
@@ -116,9 +117,9 @@ def _layout(setup_signature: Any, shape: Shape, platform: str) -> tuple[Carry, L
 @functools.lru_cache(maxsize=64)
 def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Programs:
     setup = _abstract(setup_signature)
-    carry, log = _layout(setup_signature, shape, device.platform)
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    on_cpu, is_outside = device.platform == "cpu", setup.task.is_outside
+    carry, log = _layout(setup_signature, shape, platform := meshes.platform(device))
+    mesh = device if isinstance(device, jax.sharding.Mesh) else None
+    on_cpu, is_outside = platform == "cpu", setup.task.is_outside
     is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
     tuned = OVERLAPPING if on_cpu and is_large else {}
     # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
@@ -126,24 +127,36 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
 
     def placed(tree: Any, *axes: int) -> Any:
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype, sharding=sharding), tree
+            lambda x, where: jax.ShapeDtypeStruct((*axes, *x.shape), x.dtype, sharding=where),
+            tree,
+            meshes.shardings(device, tree),
         )
 
-    def submit(function: Any, each: tuple[Any, ...], *common: Any, donate: Any = ()) -> Any:
+    def submit(
+        function: Any, each: tuple[Any, ...], *common: Any, donate: Any = (), gives: Any = None
+    ) -> Any:
         runs = _over_runs(function, len(each), batched=width > 1 or not (on_cpu or is_outside))
         mapped = jit(
             runs,
             donate_argnums=() if is_copied else donate,
             compiler_options=tuned,
-            join_kernels=shape.join_kernels,
+            join_kernels=shape.join_kernels and not mesh,
+            **({"out_shardings": meshes.shardings(device, gives)} if mesh and gives else {}),
         )
-        return pool.submit(mapped.lower(*placed(each, width), *placed(common)).compile)
+        return pool.submit(spreading.lowered(mapped, *placed(each, width), *placed(common)).compile)
 
     # Compiling releases the GIL, so they overlap.
-    with ThreadPoolExecutor() as pool, tracing_for(device.platform):
+    with ThreadPoolExecutor() as pool, tracing_for(platform), spreading.over(mesh):
         advancing = run.advance_outside if is_outside else run.advance_to
-        advance = submit(advancing, (setup, carry, log), _STEP, _STEP, donate=(1, 2))
-        start = submit(_start, (setup, _SEED, carry.state if shape.is_warm else None), log.ends)
+        advance = submit(
+            advancing, (setup, carry, log), _STEP, _STEP, donate=(1, 2), gives=(carry, log)
+        )
+        start = submit(
+            _start,
+            (setup, _SEED, carry.state if shape.is_warm else None),
+            log.ends,
+            gives=(carry, log),
+        )
         scoring = functools.partial(_score, shape)
         score = submit(scoring, (setup, carry), _STEP) if shape.eval_episodes else None
         reopen = (

@@ -1,4 +1,4 @@
-"""Live feedback between chunks: a bar, plain lines, or TensorBoard."""
+"""Live feedback between chunks: a bar, or plain lines."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,11 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import rich.console
 import rich.progress
-
-from jaxrl.errors import InputError
 
 LINE_SECONDS = 5.0  # between plain lines
 
@@ -23,7 +21,12 @@ LINE_SECONDS = 5.0  # between plain lines
 class Progress:
     """What a callback receives after each chunk. Steps count over all of this process's runs.
 
-    `recent_return` is the latest training return, as a mean over the runs that are advancing.
+    Attributes:
+        recent_return: The latest training return, as a mean over the runs that are advancing.
+        experiment: A name that only this experiment has, and keeps when it is resumed.
+        config: From a run to its algorithm, environment, seed and settings, as plain values.
+        finished: The runs that this chunk completed.
+        part: Which task of a suite, or stage of a study, this is.
     """
 
     steps_done: int
@@ -31,6 +34,10 @@ class Progress:
     steps_per_second: float
     recent_return: float
     _curves: Callable[[], pd.DataFrame]
+    experiment: str
+    config: Callable[[int], dict[str, Any]]
+    finished: tuple[int, ...]
+    part: str = ""
 
     @functools.cached_property
     def curves(self) -> pd.DataFrame:
@@ -69,33 +76,3 @@ def display() -> Iterator[Callback]:
             print(now, file=sys.stderr, flush=True)
 
     yield line
-
-
-def tensorboard(folder: str | Path) -> Callback:
-    """A callback that writes each run's curves for TensorBoard, under tags like `loss/run_3`."""
-    try:
-        import tensorboardX
-    except ImportError:
-        raise InputError(
-            'Logging for TensorBoard needs an extra: pip install ".[tensorboard]"'
-        ) from None
-
-    def write(now: Progress) -> None:
-        for row in now.curves.to_dict("records"):
-            run, step = row.pop("run"), row.pop("step")
-            for name, value in row.items():
-                if math.isfinite(value):
-                    writer().add_scalar(f"{name}/run_{run}", value, step)
-        if now.steps_done == now.steps_total:
-            writer().close()
-            writer.cache_clear()
-
-    # Opened on first use, so that it can lie inside a run folder that must not exist yet.
-    @functools.cache
-    def writer() -> tensorboardX.SummaryWriter:
-        try:
-            return tensorboardX.SummaryWriter(str(Path(folder).expanduser()), flush_secs=10)
-        except OSError as error:
-            raise InputError(f"Cannot log to {folder}: {error.strerror}.") from error
-
-    return write

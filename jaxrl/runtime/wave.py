@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl.core.settings import MAX_COUNT
 from jaxrl.loops.carry import RESCORING, Carry, stream
 from jaxrl.loops.log import Log
-from jaxrl.runtime import programs
+from jaxrl.runtime import meshes, programs
 from jaxrl.runtime.keeping import offered
 from jaxrl.runtime.placement import Placement, on_cpu
 from jaxrl.runtime.plan import Member, Plan
@@ -203,7 +203,7 @@ class Wave:
 
 
 def _put(rows: Any, device: Any, tree: Any) -> Any:
-    return jax.device_put(jax.tree.map(lambda x: x[rows], tree), device)
+    return meshes.put(device, jax.tree.map(lambda x: x[rows], tree))
 
 
 def _on_host(runs: int, *batches: Any) -> np.ndarray:

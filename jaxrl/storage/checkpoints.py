@@ -127,11 +127,17 @@ def selected(agents: Arrays, label: str = "") -> Arrays:
 def write_tables(folder: Path, tables: Tables) -> dict[str, int]:
     """Write each table as a CSV file, and return the files' checksums."""
     for name, frame in zip(TABLE_FILES, tables, strict=True):
-        texts = {
-            column: frame[column].map(_as_text) for column in frame.select_dtypes(["object", "str"])
-        }
-        write_text(folder / name, frame.assign(**texts).to_csv(index=False, lineterminator="\n"))
+        write_text(folder / name, as_csv(frame))
     return {name: _checksum(folder / name) for name in TABLE_FILES}
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """A table in which no text is a formula."""
+    return frame.rename(columns=_as_text).apply(_as_texts).to_csv(index=False, lineterminator="\n")
+
+
+def _as_texts(column: pd.Series) -> pd.Series:
+    return column if column.dtype.kind in "biuf" else column.map(_as_text)
 
 
 def read_tables(folder: Path) -> Tables:

@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import shutil
+import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -116,6 +117,7 @@ def reopen(folder: Path, manifest: dict[str, Any], steps: int) -> dict[str, Any]
     if "finished" in manifest and not (folder / "waves").exists():
         raise InputError(f"{folder} has lost its checkpoints, in waves/. It can only be loaded.")
     manifest = {key: x for key, x in manifest.items() if key != "extending_to"}
+    manifest.setdefault("id", uuid.uuid4().hex[:16])
     if steps > manifest["experiment"]["steps"]:
         manifest["extending_to"] = steps
     before, now = [manifest, *manifest.get("resumed_on", [])][-1]["versions"], machine()
@@ -164,17 +166,38 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest of a folder in a format that this version knows."""
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
+    manifest = read_index(folder / MANIFEST, "experiment", "labels", "waves")
+    return {"first_format": manifest["format"], **manifest}
+
+
+def read_index(path: Path, *keys: str) -> dict[str, Any]:
+    """A folder's JSON file, which must have these keys and a format that this version knows."""
     try:
-        manifest = json.loads((folder / MANIFEST).read_text("utf-8-sig"))
-        if manifest["format"] not in range(1, FORMAT + 1):
+        index = json.loads(path.read_text("utf-8-sig"))
+        if index["format"] not in range(1, FORMAT + 1):
             raise StorageError(
-                f"{folder} has format {manifest['format']}, and this jaxrl reads formats up "
+                f"{path.parent} has format {index['format']}, and this jaxrl reads formats up "
                 f"to {FORMAT}. Upgrade jaxrl."
             )
-        manifest.setdefault("first_format", manifest["format"])
-        return {**manifest, **{key: manifest[key] for key in ("experiment", "labels", "waves")}}
+        return {**index, **{key: index[key] for key in keys}}
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise StorageError(f"{folder / MANIFEST} is damaged: {error!r}.") from error
+        raise StorageError(f"{path} is damaged: {error!r}.") from error
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replace one of a folder's files."""
+    with _writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.write_text(path, text)
+
+
+@contextlib.contextmanager
+def created(folder: Path) -> Iterator[None]:
+    """Be the only writer of a folder that must be new."""
+    refuse_existing(folder)
+    with locked(folder):
+        refuse_existing(folder)  # another process may have been faster
+        yield
 
 
 def save(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl.xla.platforms import by_platform
+from jaxrl.xla.spreading import is_spread
 
 
 def put(stored: jax.Array, index: jax.Array, rows: Any) -> jax.Array:
@@ -21,7 +22,7 @@ def put(stored: jax.Array, index: jax.Array, rows: Any) -> jax.Array:
 
 def put_run(stored: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
     """`put`, for consecutive positions. Under `vmap`, a GPU would check a slice's bounds apart."""
-    if len(index) == 1:
+    if len(index) == 1 or is_spread():  # for a slice, each device would fetch the whole array
         return put(stored, index, rows)
     return by_platform(
         lambda: jax.lax.dynamic_update_slice_in_dim(stored, rows, index[0], 0),

@@ -13,6 +13,7 @@ import jaxrl
 from jaxrl.experiment.planning import make_plan
 from jaxrl.runtime import programs
 from jaxrl.xla.control import BLOCK
+from jaxrl.xla.spreading import AXIS
 
 SEEDS = 128
 
@@ -80,3 +81,39 @@ def test_the_counts_see_kernels_waits_and_copies():
     assert cost.kernels > 2_000
     assert cost.waits == 1_000
     assert cost.largest_in_loop >= 2 * (2 * 10**5 * 4)  # read, and written
+
+
+def test_memory_brings_no_wait():
+    config = jaxrl.ppo.Config(network=jaxrl.Recurrent(jaxrl.MLP(())), epochs=1)
+    assert kernels.of_jaxrl("CartPoleNoVel-v1", config, SEEDS).waits == 0
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        jaxrl.ppo.Config(num_envs=4_096, rollout_length=16, network=jaxrl.MLP((256, 256))),
+        jaxrl.dqn.Config(
+            num_envs=1_024,
+            replay_ratio=2**-10,
+            batch_size=4_096,
+            buffer_size=2**24,
+            learning_starts=2**15,
+        ),
+    ],
+    ids=["rollouts", "replay"],
+)
+def test_eight_cards_share_a_runs_memory_and_exchange_little(config):
+    plan, mesh = (
+        make_plan("CartPole-v1", config, steps=10**6, eval_episodes=0),
+        jax.sharding.Mesh(h100.cards(8), (AXIS,)),
+    )
+    setup, shape = plan.setups[0], plan.shape(plan.setups[0])
+    alone, spread = (programs.compiled(setup, shape, 1, x) for x in (h100.card(), mesh))
+    assert spread.peak_bytes() < alone.peak_bytes() / 4
+    exchanged = h100.collectives(spread.advance)
+    carry = programs.layout(setup, shape)[0]
+    print(alone.peak_bytes(), spread.peak_bytes(), exchanged)
+    assert any(
+        size >= programs.nbytes(carry.state) / 8 for kind, size in exchanged if kind == "all-reduce"
+    )
+    assert max(size for _, size in exchanged) < 2**23  # the ring has 100 times that

@@ -55,7 +55,7 @@ class Config(Settings):
 
     def hidden_from_actor(self, spec: Spec) -> tuple[str, ...]:
         """The entries of an observation that a policy must not see."""
-        return spec.privileged
+        return ()
 
     @property
     def updates_per_call(self) -> int:

@@ -18,6 +18,7 @@ from jaxrl.networks.adapters import as_module
 from jaxrl.networks.normalization import NormalizerConfig, Standardized
 from jaxrl.networks.recurrent import Recurrent
 from jaxrl.networks.torsos import Without, default_network, without
+from jaxrl.xla.spreading import spread
 
 
 def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
@@ -81,6 +82,7 @@ def check(spec: Spec, obs: PyTree, config: Config) -> None:
 def encoded(spec: Spec, obs: PyTree, config: Config) -> PyTree:
     """A batch of raw observations, checked and encoded for a network."""
     check(spec, obs, config)
+    obs = on_obs(spread, obs)
     return on_obs(lambda x: masks.with_flags(spec, encode(spec.obs, x, config.rescale_obs), x), obs)
 
 

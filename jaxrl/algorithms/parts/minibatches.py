@@ -13,6 +13,7 @@ from jaxrl.core.settings import setting
 from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError
 from jaxrl.xla.control import scan, unrolled
+from jaxrl.xla.spreading import gathered, spread
 
 S = TypeVar("S")
 
@@ -45,7 +46,7 @@ def run_epochs(
 
     With memory, a minibatch holds whole sequences. They are cut only if environments are too few.
     """
-    count = len(jax.tree.leaves(samples)[0])
+    count, samples = len(jax.tree.leaves(samples)[0]), gathered(samples)  # any device may need any
     size = _minibatch_size(count, config)
     time = max((x.length for x in jax.tree.leaves(samples, _is_seen) if _is_seen(x)), default=1)
     if time == 1:
@@ -67,7 +68,7 @@ def run_epochs(
         return part.replace(length=length, memory=part.memory.replace(hidden=hidden))
 
     def on_rows(state: S, rows: jax.Array) -> tuple[S, Any]:
-        return learn(state, jax.tree.map(lambda x: at(rows, x), samples, is_leaf=_is_seen))
+        return learn(state, spread(jax.tree.map(lambda x: at(rows, x), samples, is_leaf=_is_seen)))
 
     state, metrics = scan(on_rows, state, orders.reshape(-1, size))
     return state, jax.tree.map(jnp.mean, metrics)

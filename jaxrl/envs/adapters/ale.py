@@ -11,13 +11,15 @@ from jaxrl.envs.host.bridge import Hosted
 from jaxrl.envs.host.simulators import Maker
 from jaxrl.errors import InputError
 
+FIXED = {"episodic_life", "life_loss_info", "autoreset_mode", "batch_size", "num_envs"}
+
 
 def names() -> list[str]:
     return [*_games()]
 
 
 def make(name: str, reward_clipping: bool = True, **arguments: Any) -> Hosted:
-    for fixed in arguments.keys() & {"episodic_life", "autoreset_mode", "batch_size", "num_envs"}:
+    for fixed in arguments.keys() & FIXED:
         raise InputError(f"{fixed} cannot be set: episodes are whole games, stepped together.")
     settings, clips = PROTOCOL | arguments, checked_flag("reward_clipping", reward_clipping)
     limit = -(-settings["max_num_frames_per_episode"] // settings["frameskip"])

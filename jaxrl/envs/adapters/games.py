@@ -10,7 +10,7 @@ from flax import struct
 from jaxrl.core.environment import Environment, Step, strong
 from jaxrl.core.masks import fitting_actions
 from jaxrl.core.settings import checked_flag, is_traced
-from jaxrl.core.spaces import PyTree
+from jaxrl.core.spaces import PyTree, same_structure
 from jaxrl.core.spec import Spec
 from jaxrl.envs import declared
 from jaxrl.errors import InputError
@@ -83,6 +83,11 @@ class Played(Environment):
         if self.recipe:
             return [self.name, dict(sorted(self.recipe["env_arguments"].items()))]
         return [self.game.env, self.game.limit]
+
+    def with_params(self, params: Any) -> "Played":
+        if not same_structure(params, self.params):
+            raise InputError("That parameter sets a size. Give it as a constructor's argument.")
+        return self.replace(params=params)
 
     def begin(self, key: jax.Array, count: int, clock: Any) -> tuple[PyTree, PyTree]:
         return self._fresh(self._keys(key, count))

@@ -32,7 +32,7 @@ class _Jumanji(Game):
         self.actions = _actions(env.action_spec, getattr(env.observation_spec, MASK, None))
         counts = getattr(self.actions, "counts", ())
         mask = getattr(env.observation_spec, MASK, None)
-        self.has_own_masks = len(counts) > 1 and mask is not None and mask.shape != counts
+        self.has_own_masks = bool(counts) and mask is not None and mask.shape != counts
 
     def first(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:
         state, timestep = self.env.reset(key)

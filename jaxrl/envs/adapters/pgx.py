@@ -45,8 +45,9 @@ def names() -> list[str]:
 
 
 def make(name: str, episode_length: int | None = None) -> Played:
-    limit = episode_length and checked_number("episode_length", episode_length, int, low=1)
-    return played(_Pgx(pgx.make(name), limit))
+    if episode_length is not None:
+        episode_length = checked_number("episode_length", episode_length, int, low=1)
+    return played(_Pgx(pgx.make(name), episode_length))
 
 
 def adapt(env: Any) -> Played:

@@ -89,7 +89,7 @@ class Hosted(Environment):
 
     def end(self, state: PyTree) -> None:
         session = _session(self.source)
-        close = _guarded(session, lambda handle: session.close(int(handle)), lambda: None)
+        close = session.guarded(lambda handle: session.close(int(handle)), lambda: None)
         io_callback(close, None, state[0])
 
     def has_failed(self, state: PyTree) -> jax.Array:
@@ -145,27 +145,12 @@ class Hosted(Environment):
             arrays[0][:, COLUMNS.index("truncated")] = 1
             return arrays
 
-        callback = _guarded(_session(self.source), results, nothing)
+        callback = _session(self.source).guarded(results, nothing)
         numbers, *obs = io_callback(callback, kinds, argument)
         info = dict(zip(names, numbers.T[:-1], strict=True))
         first, final = (jax.tree.unflatten(structure, [x[:, i] for x in obs]) for i in (0, 1))
         flags = info["terminated"] > 0, info["truncated"] > 0
         return Step(first, numbers[:, -1], info["reward"], *flags, final, info)
-
-
-def _guarded(session: Session, work: Callable[[Any], Any], instead: Callable[[], Any]) -> Any:
-    """An error that passed through XLA would lose its type, and the run its donated arrays."""
-
-    def callback(argument: Any) -> Any:
-        try:
-            return work(argument) if session.error is None else instead()
-        except BaseException as error:
-            if not session.is_kept:
-                raise
-            session.error = session.error or error
-            return instead()
-
-    return callback
 
 
 @functools.cache  # compiled programs keep theirs, so equal sources must share one

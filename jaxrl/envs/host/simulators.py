@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from jaxrl.errors import InputError
 
@@ -22,11 +23,13 @@ class Maker:
     Attributes:
         make: Gives one environment or a vector one. If it `takes_count`, a vector one of that size.
         is_lent: It gives the user's own object, which is not ours to close or to copy.
+        registered: Gymnasium's entries that it may ask for, which a worker would lack.
     """
 
     make: Callable[..., Any]
     takes_count: bool = False
     is_lent: bool = False
+    registered: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
 
 
 class Outcome(NamedTuple):
@@ -55,6 +58,12 @@ def nested(space: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(nested(part, leaf) for part in space)
     return leaf(space)
+
+
+def layers(env: Any) -> list[Any]:
+    """Its wrappers, outermost first, and then the environment itself."""
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return [env, *(layers(env.env) if is_wrapper else [])]
 
 
 def flat_info(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -113,7 +122,13 @@ class Singles(Simulator):
     def reset(self, seeds: np.ndarray) -> Outcome:
         outcome = self._blank()
         for row, (env, seed) in enumerate(zip(self.envs, seeds.tolist(), strict=True)):
-            self._show(outcome, row, env.reset(seed=seed)[0])
+            obs, _ = env.reset(seed=seed)
+            for space, x in zip(
+                self.parts, map(np.asarray, leaves(self.obs_space, obs)), strict=True
+            ):
+                if x.shape != space.shape or (space.dtype.kind != "f" and (x % 1).any()):
+                    raise InputError(f"The observation {x!r} is not of its space, {space}.")
+            self._show(outcome, row, obs)
         return outcome
 
     def step(self, actions: np.ndarray) -> Outcome:
@@ -138,6 +153,8 @@ class Vector(Simulator):
         # The attribute comes first, since all that wrap one class write their mode in one dict.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        # That wrapper clears the counts of all environments whenever one is reset.
+        self.counts_episodes = any(isinstance(x, RecordEpisodeStatistics) for x in layers(env))
         is_gymnasiums = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if self.mode == AutoresetMode.NEXT_STEP and not is_gymnasiums:
             raise InputError(
@@ -154,10 +171,12 @@ class Vector(Simulator):
         obs, reward, terminated, truncated, info = env.step(self._action(actions))
         self._show(outcome, (slice(None), 0), obs)
         self._show(outcome, (slice(None), 1), obs)
-        ended, last = np.logical_or(terminated, truncated), info.get("final_info", info)
+        ended, last = np.logical_or(terminated, truncated), info | info.get("final_info", {})
         own = _entry(info, "original_reward", reward)
         own = np.where(ended, _entry(last, "original_reward", reward), own)
         self.info = flat_info(last)
+        if self.mode != AutoresetMode.SAME_STEP and self.counts_episodes:
+            self.info = {k: x for k, x in self.info.items() if not k.startswith("episode/")}
         logged = [_entry(self.info, name, np.nan * ended) for name in self.logged]
         outcome.numbers[:] = np.stack([reward, terminated, truncated, own, *logged], 1)
         if self.mode == AutoresetMode.SAME_STEP:
@@ -178,6 +197,8 @@ def _entry(info: Mapping[str, Any], name: str, default: Any) -> Any:
 
 def simulator(maker: Maker, count: int, logged: tuple[str, ...] = ()) -> Simulator:
     """`count` new environments, or as many as a vector environment has."""
+    for spec in maker.registered:
+        gymnasium.registry.setdefault(spec.id, spec)
     with contextlib.ExitStack() as on_failure:
         envs: list[Any] = []
         while len(envs) < count and not any(isinstance(x, VectorEnv) for x in envs[:1]):
@@ -189,6 +210,8 @@ def simulator(maker: Maker, count: int, logged: tuple[str, ...] = ()) -> Simulat
                 )
             if not maker.is_lent:
                 on_failure.callback(env.close)
+            if maker.takes_count and env.num_envs != count:
+                raise InputError(f"Asked for {count} environments, env made {env.num_envs}.")
             if any(env.unwrapped is other.unwrapped for other in envs):
                 raise InputError("A function as env must make a new environment at each call.")
             envs.append(env)
