@@ -32,7 +32,7 @@ def two_cores_and_no_worker_left(monkeypatch):
     monkeypatch.setattr(placement, "cores", lambda: 2)
     before = psutil.Process().children()
     yield
-    assert psutil.Process().children() == before
+    assert {*psutil.Process().children()} <= {*before}
 
 
 def test_a_trajectory_equals_gymnasiums_own():

@@ -93,6 +93,8 @@ def _on_cores(
     wanted = min(CPU_WAVE_BYTES // (stored * workers()), CPU_WAVE_RUNS_PER_CORE)
     # A checkpoint copies its wave, while the next one already runs.
     batches = max(1, min(max(wanted, 1) * workers(), int(_budget(plan) // (peak + 2 * stored))))
+    if plan.options.devices_per_run > 1:  # two programs on one mesh could wait for each other
+        batches = min(batches, len(devices))
     if setup.task.is_outside:  # each run holds processes, for as long as its wave lasts
         batches = 1 if setup.task.is_single else min(batches if on_cpu() else runs, cores())
     return width, batches, width * max(1, _budget(plan) / (stored + stored * saves))

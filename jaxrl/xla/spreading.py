@@ -47,8 +47,6 @@ def lowered(function: Any, *arguments: Any) -> Any:
 
 
 def _high_word(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Of the product of two `uint32`, from the products of their halves."""
     chex.assert_type([x, y], "uint32")
-    (x_high, x_low), (y_high, y_low) = ((one >> 16, one & 0xFFFF) for one in (x, y))
-    middle = x_high * y_low + (x_low * y_low >> 16)
-    return x_high * y_high + (middle >> 16) + (x_low * y_high + (middle & 0xFFFF) >> 16)
+    with jax.enable_x64(True):
+        return (x.astype("uint64") * y.astype("uint64") >> 32).astype("uint32")

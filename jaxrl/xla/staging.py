@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxrl.xla import packing
 from jaxrl.xla.graph import Graph, Operation, Value, paired, trace, within
 from jaxrl.xla.rewrites import ELEMENTWISE
+from jaxrl.xla.spreading import is_spread
 
 Arrays = dict[Value, Any]
 
@@ -125,6 +126,7 @@ def _packed_scan(
     body: Callable[..., Any], carry: Arrays, xs: Arrays, y_types: Arrays, length: int, passes: Any
 ) -> tuple[Arrays, Arrays]:
     def packable(types: Arrays, size: float) -> Arrays:
+        size *= not is_spread()  # joining arrays that lie on several devices would move them
         return {x: kind for x, kind in types.items() if kind.size <= size and packing.joins(kind)}
 
     def packed(arrays: Arrays, joined: Collection[Value]) -> Any:
