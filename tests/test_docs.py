@@ -28,10 +28,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     seeds = plan._seeds
-    monkeypatch.setattr(plan, "_seeds", lambda given: seeds(given)[:MOST_SEEDS])
+
+    def fewer(given):  # a study's own ranges stay
+        return seeds(given)[: None if isinstance(given, range) else MOST_SEEDS]
+
+    monkeypatch.setattr(plan, "_seeds", fewer)
     namespace = {"__name__": "__main__"}
     for kind, code in examples(page):
         if kind == "python":
+            code = re.sub(
+                r"(?m)^STEPS, TRIALS, SEEDS = .*", "STEPS, TRIALS, SEEDS = 1_500, 2, 1", code
+            )
             exec(compile(code, page.name, "exec"), namespace)
         elif kind == "toml":  # its first line is a comment that names the file
             Path(code.split()[1]).write_text(code)

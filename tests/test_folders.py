@@ -184,7 +184,7 @@ def test_loading_executes_nothing_from_the_folder(out, monkeypatch):
     manifest, marker = json.loads((out / "manifest.json").read_text()), out / "marker"
     manifest["experiment"]["config"]["network"] = f"MLP(open({str(marker)!r}, 'w'))"
     (out / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match="network must look like"):
+    with pytest.raises(InputError, match="Unknown network 'open'"):
         jaxrl.load(out).state(0)
     assert not marker.exists()
 

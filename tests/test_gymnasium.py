@@ -21,7 +21,7 @@ from jaxrl.core.spaces import encode
 from jaxrl.envs import adapters
 from jaxrl.envs.adapt import make_task
 from jaxrl.envs.identity import identity
-from jaxrl.runtime import placement
+from jaxrl.runtime import execute, placement
 from jaxrl.storage import arrays
 
 QUIET = {"progress": False, "eval_episodes": 3}
@@ -30,6 +30,7 @@ QUIET = {"progress": False, "eval_episodes": 3}
 @pytest.fixture(autouse=True)
 def two_cores_and_no_worker_left(monkeypatch):
     monkeypatch.setattr(placement, "cores", lambda: 2)
+    monkeypatch.setattr(execute, "SPLIT_STEPS", 0)
     before = psutil.Process().children()
     yield
     assert {*psutil.Process().children()} <= {*before}

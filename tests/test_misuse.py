@@ -124,7 +124,7 @@ MISTAKES = {
         key(), random_state(dqn, SPEC, dqn.Config()), BATCH.obs, dqn.Config
     ),
     "key must be a random key": lambda: jaxrl.make_train("CartPole-v1", "dqn")(0),
-    "spec must be a spaces.Spec": lambda: jaxrl.replay.init("CartPole-v1", 4),
+    "spec must be a spec.Spec": lambda: jaxrl.replay.init("CartPole-v1", 4),
     "callback must be a function": lambda: jaxrl.train("CartPole-v1", "dqn", callback=3),
     "given by its path": lambda: jaxrl.load(None),
     "not key<": lambda: jaxrl.seed_key(jaxrl.seed_key(0)),

@@ -33,7 +33,7 @@ def imagined(steps, slots, forget=False, offered=None, models=1):
         model, _ = jax.lax.scan(observe, tabular_model.init(5, 3, slots), real)
         return tabular_model.sample(sample_key, model, 20_000 // models, offered)
 
-    return np.stack([np.ravel(x) for x in jax.jit(jax.vmap(one))(keys(models))], 1)
+    return np.stack([np.ravel(x) for x in jax.jit(jax.vmap(one))(keys(models))[:5]], 1)
 
 
 def assert_shares(samples, expected):

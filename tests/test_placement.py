@@ -290,7 +290,9 @@ def test_two_processes_with_two_devices_each_match_one_device(tmp_path):
     try:
         for status, out, err in map(finished, job):
             assert status == 0, err
-            assert [x for x in out.splitlines() if "Gloo" not in x and x] == [
+            assert [
+                x for x in out.splitlines() if "Gloo" not in x and "peer ranks" not in x and x
+            ] == [
                 "2 134 200 200",
                 "full",
                 "True",

@@ -39,7 +39,16 @@ def _make_each_task_once(monkeypatch):
     )
 
 
-task_for = functools.cache(make_task)
+@functools.cache
+def task_for(name):
+    """A stand-in takes the name of another suite's task, which need not be installed."""
+    if not isinstance(name, str) or "/" not in name:
+        return make_task(name)
+    is_continuous = name.startswith(("brax", "playground"))
+    env = type("StandIn", (Clock,), {"name": name})(
+        actions=spaces.Box(-1, 1, (1,)) if is_continuous else None
+    )
+    return make_task((env, ClockParams()))
 
 
 def test_each_algorithm_has_a_file_and_each_file_an_algorithm():
@@ -53,6 +62,7 @@ def test_every_table_is_reached_and_builds_a_config(algorithm, name):
         envs, source = [KINDS[name]], f" defaults for {name}"
     else:
         envs, source = fnmatch.filter(jaxrl.env_names(), name), f" preset for {name}"
+        envs = [name.replace("*", "x")] if "/" in name else envs
     found = ((env, jaxrl.preset(algorithm, env)) for env in envs)
     env, preset = next((x for x in found if x[1].source.endswith(source)), (None, None))
     assert preset is not None, "no environment gets this table"

@@ -79,9 +79,15 @@ def test_the_best_action_of_any_space_is_learned(actions, best):
     assert result.runs["final_return"][0] == pytest.approx(0, abs=0.2)
 
 
-def test_many_combinations_are_rounded_numbers_and_an_unknown_space_is_refused():
-    space = jaxrl.env_spec((Clock(actions=spaces.MultiBinary(40)), ClockParams())).action
-    assert space.applied(np.linspace(-1, 2, 40)).tolist() == [0] * 20 + [1] * 20
+def test_bounds_for_each_element_of_a_matrix_are_kept():
+    low = -np.arange(6, dtype=np.float32).reshape(2, 3)
+    env = Clock(lambda time: jax.numpy.zeros((2, 3)), spaces.Box(low, 1, (2, 3)))
+    assert_close(jaxrl.env_spec((env, ClockParams())).obs.bounds[0], low)
+
+
+def test_many_switches_stay_apart_and_an_unknown_space_is_refused():
+    spec = jaxrl.env_spec((Clock(actions=spaces.MultiBinary(40)), ClockParams()))
+    assert spec.action.counts == (2,) * 40 and spec.combined() == spec
     with pytest.raises(InputError, match="action space must be"):
         jaxrl.env_spec((Clock(actions=spaces.Text(3)), ClockParams()))
 

@@ -13,9 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 NOTES = {"ppo": "also clips gradients"}
 
 
-def prepared(
-    library: Any, relu: Any, count: Callable[[Any], Counts], work: w.Workload, steps: int
-) -> Prepared:
+def make_model(library: Any, relu: Any, work: w.Workload) -> Any:
     size = work.num_envs * work.rollout // work.minibatches
     settings = {
         "ppo": {
@@ -33,7 +31,7 @@ def prepared(
         },
     }
     env = make_vec_env(work.env.removeprefix("gymnasium/"), work.num_envs, seed=0)
-    model = getattr(library, work.algorithm.upper())(
+    return getattr(library, work.algorithm.upper())(
         "MlpPolicy",
         env,
         gamma=w.GAMMA,
@@ -42,13 +40,11 @@ def prepared(
         **settings[work.algorithm],
     )
 
-    # One model goes on, because SBX would compile again for each new one.
-    def run() -> tuple[float, Counts]:
-        began = time.perf_counter()
-        model.learn(steps)
-        return time.perf_counter() - began, count(model)
 
-    return Prepared(0.0, run)
+def timed(model: Any, steps: int, count: Callable[[Any], Counts]) -> tuple[float, Counts]:
+    began = time.perf_counter()
+    model.learn(steps)
+    return time.perf_counter() - began, count(model)
 
 
 def _counts(model: Any) -> Counts:
@@ -61,4 +57,6 @@ def _counts(model: Any) -> Counts:
 
 
 def prepare(work: w.Workload, steps: int, seeds: int) -> Prepared:
-    return prepared(stable_baselines3, torch.nn.ReLU, _counts, work, steps)
+    return Prepared(
+        0.0, lambda: timed(make_model(stable_baselines3, torch.nn.ReLU, work), steps, _counts)
+    )

@@ -96,15 +96,15 @@ WORKLOADS = {
     ),
     # With the settings of the Stable-Baselines3 zoo, and with eight times larger minibatches.
     "lunar-lander": Workload(
-        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (4, 4), (4, 4), **_ALONE,
+        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (2, 2), (2, 2), **_ALONE,
         num_envs=16, rollout=1024, minibatches=256,
     ),
     "lunar-lander-large": Workload(
-        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (4, 4), (4, 4), **_ALONE,
+        "ppo", "gymnasium/LunarLander-v3", _BASELINES, (2, 2), (2, 2), **_ALONE,
         num_envs=16, rollout=1024, minibatches=32,
     ),
     "hopper": Workload(
-        "sac", "gymnasium/Hopper-v5", _BASELINES, (800, 800), (800, 800), **_ALONE,
+        "sac", "gymnasium/Hopper-v5", _BASELINES, (500, 500), (500, 500), **_ALONE,
         hidden=(256, 256), batch_size=256, warm_up=100,
     ),
     "dyna_q-50": Workload(

@@ -18,7 +18,7 @@ from jaxrl.errors import InputError
 from jaxrl.loops.actor import Actor
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.evaluation import evaluate
-from jaxrl.runtime import placement, programs
+from jaxrl.runtime import programs
 from jaxrl.runtime.plan import Plan
 from jaxrl.storage import checkpoints
 from jaxrl.storage.snapshot import BEST, with_keys
@@ -111,7 +111,7 @@ class Result(Record):
         self, run: int = 0, episodes: int = 100, seed: int = 0, greedy: bool | None = None
     ) -> dict[str, float]:
         """Score a run's policy again, on new episodes."""
-        with self.setup(run).task.session(1, placement.cores()), waiting("Evaluating"):
+        with self.setup(run).task.session(), waiting("Evaluating"):
             scores = _evaluate(
                 programs.seed_key(checked_number("seed", seed, int, low=0)),
                 self.setup(run),

@@ -51,7 +51,7 @@ def matrix_flops(spec: Spec, config: dqn.Config) -> int:
         return call(*arguments, **keywords)
 
     with nn.intercept_methods(count):
-        network = dqn.QNetwork(torso(spec, config), spec.num_actions, config.dueling)
+        network = dqn.QNetwork(torso(spec, config), spec, config.dueling)
         jax.eval_shape(network.init, jax.random.key(0), example(spec, config))
     # A sample has a target pass, an online one, and two products back, less the input's gradient.
     return sum(layers) * config.num_envs + (4 * sum(layers) - layers[0]) * config.batch_size

@@ -229,6 +229,8 @@ class Box:
 
 
 def _hashable_bound(bound: Any, shape: tuple[int, ...]) -> float | tuple[float, ...]:
+    if isinstance(bound, tuple) and np.shape(bound) == (math.prod(shape),):  # another box's
+        bound = np.reshape(bound, shape)
     try:
         values = np.broadcast_to(np.asarray(bound, float), shape).ravel().tolist()
     except ValueError:

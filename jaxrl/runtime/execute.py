@@ -28,6 +28,7 @@ from jaxrl.storage.tables import Tables
 from jaxrl.xla.control import BLOCK
 
 CHUNK_SECONDS = 1.0  # long enough to hide the host's work, short enough to answer Ctrl-C
+SPLIT_STEPS = 100_000  # in a shorter run, workers for its environments cost more than they gain
 # A closed terminal or a scheduler sends the later ones. A program may have its own use for those.
 STOPS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
@@ -69,7 +70,7 @@ class Execution:
         self, plan: Plan, manifest: dict[str, Any], out: Path | None, callbacks: Sequence[Callback]
     ) -> None:
         self.plan, self.manifest, self.out, self.callbacks = plan, manifest, out, callbacks
-        workers = placement.workers(plan.setups[0].task.is_outside)
+        workers = placement.cores() if plan.setups[0].task.is_outside else placement.workers()
         self.pool, self.writer = ThreadPoolExecutor(workers), ThreadPoolExecutor(1)
         self.writing: Future[None] | None = None
         self.stop_signal: int | None = None
@@ -125,9 +126,10 @@ class Execution:
                 outcomes[number] = stored(*saved)
             else:
                 left[number] = saved
+        cores = placement.cores() if steps >= SPLIT_STEPS else 1
         for number, saved in left.items():
             members = waves[number]
-            with self.plan.setups[members[0].setting].task.session(len(members), placement.cores()):
+            with self.plan.setups[members[0].setting].task.session(len(members), cores):
                 outcomes[number] = self._run_wave(number, members, placed(), saved)
         began = time.perf_counter()
         self._await_write()

@@ -44,9 +44,9 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def workers(is_outside: bool = False) -> int:
+def workers() -> int:
     """How many batches advance at once: one for each core or accelerator."""
-    return cores() if on_cpu() or is_outside else jax.local_device_count()
+    return cores() if on_cpu() else jax.local_device_count()
 
 
 def check_fit(plan: Plan, saves: bool = False) -> None:

@@ -34,9 +34,9 @@ class Progress:
     steps_per_second: float
     recent_return: float
     _curves: Callable[[], pd.DataFrame]
-    experiment: str
-    config: Callable[[int], dict[str, Any]]
-    finished: tuple[int, ...]
+    experiment: str = ""
+    config: Callable[[int], dict[str, Any]] = lambda run: {}
+    finished: tuple[int, ...] = ()
     part: str = ""
 
     @functools.cached_property
