@@ -1,9 +1,10 @@
 """Tune a poor DQN on CartPole, and time the same trials under Optuna and Stable-Baselines3.
 
-    python benchmarks/tuning.py [--trials 24] [--seeds 2]
+    python benchmarks/tuning.py [--trials 16] [--seeds 2]
 
 It needs the tune extra, and installs the peer as peers.py does. The peer gets a process for each
-core. Its time covers only the trials, while jaxrl's also covers compiling.
+core. Its time covers only the trials, while jaxrl's also covers compiling. `--solve` runs a
+whole study of the default size instead.
 """
 
 import argparse
@@ -50,9 +51,15 @@ def main():
     from jaxrl.runtime.placement import cores
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=24)
+    parser.add_argument("--trials", type=int, default=16)
     parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--solve", action="store_true")
     flags, began = parser.parse_args(), time.perf_counter()
+    if flags.solve:
+        poor = jaxrl.preset("dqn", "CartPole-v1", **POOR)
+        tuning = jaxrl.tune("CartPole-v1", poor, progress=False)
+        print(tuning.summary(), f"the poor config: {tuning.finalists['score'][0]:.4g}", sep="\n")
+        return print(f"{time.perf_counter() - began:.1f} s in all")
     config = jaxrl.dqn.Config(**POOR, n_step=5, target="max")
     options = {"steps": STEPS, "eval_episodes": EPISODES, "progress": False}
     ends = []

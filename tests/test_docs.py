@@ -17,13 +17,21 @@ BLOCK = re.compile(
     r"(<!-- (?:not run|needs the suites) -->\n+)?```(python|sh|toml)\n(.*?)```", re.DOTALL
 )
 MOST_SEEDS = 2
+LONG = ("research.md", "a-paper.md")
 
 
 def examples(page):
     return [(kind, code) for skip, kind, code in BLOCK.findall(page.read_text("utf-8")) if not skip]
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(x, marks=[pytest.mark.long] * (x.name in LONG), id=x.name)
+        for x in PAGES
+        if examples(x)
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))

@@ -81,6 +81,7 @@ def test_known_q_values_under_each_auto_reset_mode(env):
     assert 2 <= result.evaluate(episodes=5)["eval_return"] <= 4
 
 
+@pytest.mark.long
 def test_a_seed_repeats_its_run_however_it_is_placed():
     config = jaxrl.ppo.Config(network=MLP((8,)), rollout_length=16)
     train = functools.partial(jaxrl.train, "gymnasium/Pendulum-v1", config, 512, **QUIET)
@@ -184,6 +185,7 @@ def test_channels_first_and_actions_with_parts():
     assert state.policy.params["params"]["torso"]["Conv_0"]["kernel"].shape == (8 * 8 * 4, 16)
 
 
+@pytest.mark.long
 def test_the_command_line(tmp_path, capsys):
     out, gif = str(tmp_path / "run"), tmp_path / "episode.gif"
     flags = ["--env", "gymnasium/CartPole-v1", "--env-arg", "max_episode_steps=5", "--out", out]

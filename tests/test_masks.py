@@ -54,6 +54,7 @@ NEXT_VALUES = dict.fromkeys(["dqn", "rainbow", "pqn", "q_learning", "dyna_q"], -
 
 
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.long
 def test_no_illegal_action_in_a_million_steps(name):
     algorithm = getattr(jaxrl, "dqn" if name == "rainbow" else name)
     config, env = algorithm.Config(**SETTINGS[name]), VECTOR_DOORS if name == "dyna" else DOORS
@@ -109,6 +110,7 @@ def test_the_parts_of_an_action_are_independent():
 
 
 @pytest.mark.parametrize("name", ["ppo", "reinforce", "q_actor_critic", "cem"])
+@pytest.mark.long
 def test_a_dict_of_actions_is_learned(name):
     own = {"learning_rate": 0.01, "critic_rate_scale": 3, "decay_steps": 100_000, "num_envs": 16}
     config = getattr(jaxrl, name).Config(network=MLP((32,)), **({} if name == "cem" else own))

@@ -303,6 +303,7 @@ AT_CUE, AFTER_A_STEP = np.mean(0.8 ** np.arange(1, 5)), np.mean(0.8 ** np.arange
     ],
     ids=["pqn", "dqn"],
 )
+@pytest.mark.long
 def test_q_values_on_a_cue_with_a_random_delay(algorithm, own):
     result = jaxrl.train(CUE.pair(), algorithm.Config(**CUED, **own), 40_000, progress=False)
     assert result.scores()[0] == 1
@@ -333,6 +334,7 @@ def test_memory_goes_through_resume_evaluation_and_export(tmp_path):
         resumed.policy()(key(), obs, memory)
 
 
+@pytest.mark.long
 def test_dqns_other_options_combine_with_memory():
     options = {"dueling": True, "noisy": True, "prioritized": True, "head": "c51", "atoms": 11}
     options |= {"target": "two_estimators", "n_step": 2, "normalize_obs": True}

@@ -93,3 +93,9 @@ def test_a_gif_shows_each_step_of_one_episode(tmp_path):
         assert (shades, gif.size) == ([0, 100, 200], (video.SIDE, video.SIDE // 2))
     with pytest.raises(InputError, match="cannot be drawn"):
         save(Clock())
+
+
+def test_a_logarithmic_axis_has_plain_numbers():
+    rates = np.geomspace(1e-4, 1, 13)
+    figure = made_up(range(13), [{"rate": x} for x in rates]).plot(kind="sensitivity")
+    assert "0.01" in texts(figure.axes[0].get_xticklabels())

@@ -78,8 +78,8 @@ def test_tables_keep_labels_as_text(tmp_path):
     last = {suffix: (tmp_path / f"t.{suffix}").read_text().splitlines() for suffix in ("md", "tex")}
     assert last["md"][2] == r"| =a_b \| 50% \<i\>\\x [c]\(d) | 0.500 [0.500, 0.500] |"
     assert last["tex"][4] == (
-        r"=a\_b \textbar{} 50\% \textless{}i\textgreater{}\textbackslash{}x {[}c](d) & "
-        r"0.500 {[}0.500, 0.500] \\"
+        r"=a\_b \textbar{} 50\% \textless{}i\textgreater{}\textbackslash{}x [c](d) & "
+        r"0.500 [0.500, 0.500] \\"
     )
     with (tmp_path / "t.csv").open(newline="") as file:
         assert [*csv.reader(file)][1] == [f"'{label}", "0.5", "0.5", "0.5"]

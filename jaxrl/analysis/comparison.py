@@ -19,8 +19,6 @@ LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "[": "{[}",  # after the end of a row, these two would be read as its options
-    "*": "{*}",
 }
 
 
@@ -69,7 +67,10 @@ def _markdown(table: pd.DataFrame) -> str:
 
 def _latex(table: pd.DataFrame) -> str:
     head, *rows = _cells(table, lambda text: text.translate(str.maketrans(LATEX)))
-    head_line, *lines = (" & ".join(row) + r" \\" for row in (head, *rows))
+    # After the end of a row, a bracket or a star would be read as its option.
+    head_line, *lines = (
+        re.sub(r"^[\[*]", r"{\g<0>}", " & ".join(x)) + r" \\" for x in (head, *rows)
+    )
     begin = rf"\begin{{tabular}}{{l{'r' * (len(head) - 1)}}}"
     return "\n".join(
         [begin, r"\hline", head_line, r"\hline", *lines, r"\hline", "\\end{tabular}\n"]

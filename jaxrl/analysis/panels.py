@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from jaxrl.analysis import stats
 from jaxrl.analysis.record import Record
@@ -129,8 +129,7 @@ def sensitivity(axes: Axes, result: Record, name: str) -> None:
             transform=axes.get_xaxis_transform(),
         )
     if is_numeric and x.min() > 0 and x.max() / x.min() >= 10:
-        axes.set_xscale("log")
-        axes.minorticks_off()
+        log_scale(axes)
     if len(x) <= MAX_TICKS or not is_numeric:
         _ticks(axes.xaxis, x, values)
     pooled = POOLED if len(result.swept) > 1 else ""
@@ -154,6 +153,15 @@ def heatmap(axes: Axes, result: Record, across: str, up: str) -> None:
     axes.figure.colorbar(image, ax=axes)
     pooled = POOLED if len(result.swept) > 2 else ""
     axes.set(xlabel=across, ylabel=up, title=f"final score, interquartile mean{pooled}")
+
+
+def log_scale(axes: Axes) -> None:
+    """Its usual labels are TeX, which these figures show as it is typed."""
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    low, high = axes.dataLim.intervalx
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.xaxis.set_major_formatter("{x:g}")
 
 
 def _ticks(axis: Any, positions: Any, values: Any) -> None:

@@ -81,8 +81,6 @@ class Tuning:
             labels = [*map(report.text, domain)]
             x = x.map(lambda value: labels.index(report.text(value)))
             axes.set_xticks(range(len(labels)), labels, fontsize="small")
-        elif domain.get("log"):
-            axes.set_xscale("log")
         lost = ~np.isfinite(scores)
         won = self.trials["trial"] == self.finalists["trial"][self._index["winner"]]
         axes.plot(x[~lost], scores[~lost], "o", alpha=0.6)
@@ -90,6 +88,10 @@ class Tuning:
             x[lost], [0.03] * lost.sum(), "x", color="C3", transform=axes.get_xaxis_transform()
         )
         axes.plot(x[won], scores[won], "*", color="C1", markersize=14)
+        if isinstance(domain, dict) and domain.get("log"):
+            from jaxrl.analysis.panels import log_scale
+
+            log_scale(axes)
         axes.set(xlabel=name, ylabel="score")
 
 

@@ -6,6 +6,8 @@ import socket
 import pytest
 from experiments import finished, python
 
+pytestmark = pytest.mark.long
+
 SPREAD = """
 import sys
 import jax, numpy as np, pytest
