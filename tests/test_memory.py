@@ -128,6 +128,9 @@ def test_no_memory_or_gradient_crosses_the_end_of_an_episode(cell):
         return pqn.value(state, seen, config)[-1]
 
     by_obs, by_reward = jax.jit(jax.grad(last_value, (0, 1)))(batch.obs, batch.reward)
+    earlier = np.arange(TIME)[:, None, None] < 3
+    value = jax.jit(last_value)
+    assert value(batch.obs + earlier, batch.reward) == value(batch.obs, batch.reward)
     assert (by_obs[:, 0] != 0).any(1).tolist() == [False] * 3 + [True] * 3
     assert (by_reward[:, 0] != 0).tolist() == [False] * 4 + [True] * 2
 

@@ -108,9 +108,8 @@ def _intervals(axes: Axes, rows: np.ndarray, found: list[stats.Estimate], colour
             0.02, row, "diverged", color=colour, va="center", transform=axes.get_yaxis_transform()
         )
     is_open = np.isfinite(value) & (np.isinf(low) | np.isinf(high))
-    axes.hlines(
-        rows, *(np.where(np.isinf(x), value, x) for x in (low, high)), color=colour, lw=6, alpha=0.4
-    )
+    left, right = (np.where(np.isinf(x), value, x) for x in (low, high))
+    axes.hlines(rows, left, right, color=colour, lw=6, alpha=0.4)
     for row in rows[is_open]:  # diverged runs leave a bound open
         axes.axhline(row, color=colour, linestyle=":")
     return axes.plot(value, rows, "o", color=colour)[0]

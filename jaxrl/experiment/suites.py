@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
 import sys
@@ -100,7 +101,7 @@ def start(
     """Train new plans. All their folders are made first, so that a resume knows them all."""
     path = None if out is None else folder.locate(out)
     for plan in plans.values():
-        processes.on_each(lambda plan=plan: placement.check_fit(plan, saves=path is not None))  # type: ignore[misc]
+        processes.on_each(functools.partial(placement.check_fit, plan, saves=path is not None))
     with contextlib.ExitStack() as stack:
 
         def create(path: Path) -> None:

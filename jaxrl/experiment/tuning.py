@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import shutil
 import time
@@ -84,6 +85,8 @@ def start(
         raise InputError("A study takes a space, and no sweep.")
     space = search_spaces.default_space(each) if space is None else space
     space = search_spaces.checked_space(space, each)
+    for plan in each:
+        processes.on_each(functools.partial(placement.check_fit, plan, saves=out is not None))
     references = suites.references_for(plans, references) if is_suite or references else {}
     if is_suite:
         Suite(plans, references).normalized(next(iter(plans)), 0)  # which refuses a missing one
@@ -169,6 +172,18 @@ def _objects(index: Any, env: Any, config: Any, space: Any) -> tuple[dict[str, P
     ):
         raise InputError(f"The space was {index['space']} in this study. Pass the same again.")
     return plans, {name: space[name] for name in index["space"]}
+
+
+def _outcome(scores: Any) -> dict[str, Any]:
+    """Of a trial's `[tasks, seeds]` scores, if it was trained. Its mean breaks ties."""
+    if scores is None or not np.isfinite(scores).all():
+        return {
+            "score": -np.inf,
+            "mean": -np.inf,
+            "fate": "refused" if scores is None else "diverged",
+        }
+    iqm = stats.aggregate(scores, resamples=0).value
+    return {"score": float(iqm), "mean": float(scores.mean()), "fate": ""}
 
 
 @dataclasses.dataclass
@@ -272,41 +287,25 @@ class _Study:
 
     def _scored(self, stage: str, trials: list[Any], first: int, seeds: int) -> list[Any]:
         """Trials with their scores. Equal ones share their runs."""
-        began, places, settings = time.perf_counter(), {}, []
-        keys = []
-        for setting in map(self._setting, trials):
-            try:
-                tried = self._plans(None, [setting], first, 1).values()
-                for plan in tried:
-                    placement.check_fit(plan, saves=self.path is not None)
-                keys.append(key := [x.setups[0].config for x in tried])
-            except InputError:  # its settings contradict each other
-                keys.append(None)
-                continue
-            if keys.index(key) == len(keys) - 1:
-                places[len(keys) - 1] = len(settings)
-                settings.append(setting)
-        scores = self._trained(stage, settings, first, seeds) if settings else []
+        began, settings = time.perf_counter(), [*map(self._setting, trials)]
+        configs = [*map(self._configs, settings)]
+        firsts = [i for i, own in enumerate(configs) if own and configs.index(own) == i]
+        trained = (
+            self._trained(stage, [settings[i] for i in firsts], first, seeds) if firsts else []
+        )
+        scores = dict(zip(firsts, trained, strict=True))
         self.index["budget"]["seconds"] += time.perf_counter() - began
-
-        def outcome(key: Any) -> dict[str, Any]:
-            own = None if key is None else scores[places[keys.index(key)]]
-            if own is None or not np.isfinite(own).all():
-                return {
-                    "score": -np.inf,
-                    "mean": -np.inf,
-                    "fate": "refused" if own is None else "diverged",
-                }
-            return {
-                "score": float(stats.aggregate(own, resamples=0).value),
-                "mean": float(own.mean()),
-                "fate": "",
-            }
-
         return [
-            trial | {"setting": notation.write(self._setting(trial))} | outcome(key)
-            for trial, key in zip(trials, keys, strict=True)
+            trial | {"setting": notation.write(setting)} | _outcome(scores.get(configs.index(own)))
+            for trial, setting, own in zip(trials, settings, configs, strict=True)
         ]
+
+    def _configs(self, setting: dict[str, Any]) -> list[Any]:
+        """A trial's config for each task, or none if its settings contradict each other."""
+        try:
+            return [x.setups[0].config for x in self._plans(None, [setting], 0, 1).values()]
+        except InputError:
+            return []
 
     def _trained(self, stage: str, settings: list[Any], first: int, seeds: int) -> Any:
         """`[settings, tasks, seeds]` scores."""

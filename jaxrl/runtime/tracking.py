@@ -52,7 +52,7 @@ def wandb(project: str | None = None, **options: Any) -> Callback:
 
     def opened(now: Progress, run: int) -> Any:
         config = now.config(run)
-        own = {
+        own: Any = {
             "id": f"{now.experiment}-{run}",  # so that a resume continues it
             "resume": "allow",
             "group": f"{config['algorithm']} {config['env']} {now.experiment[:6]}",

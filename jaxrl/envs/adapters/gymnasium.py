@@ -104,7 +104,7 @@ def hosted(maker: Maker, name: str = "", about: Any = (), **more: Any) -> Hosted
     is_fixed = maker.is_lent or (probe.is_vector and not maker.takes_count)
     limits = [x._max_episode_steps for x in each if isinstance(x, gymnasium.wrappers.TimeLimit)]
     limit = min(limits, default=spec and spec.max_episode_steps)
-    facts = {"time_limit": limit, "lanes": probe.count if is_fixed else None}
+    facts: Any = {"time_limit": limit, "lanes": probe.count if is_fixed else None}
     known = (
         [_portable(gymnasium.registry[spec.id])] if spec and spec.id in gymnasium.registry else []
     )

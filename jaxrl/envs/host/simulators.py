@@ -68,7 +68,7 @@ def layers(env: Any) -> list[Any]:
 
 def flat_info(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested names joined by "/"."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, x in info.items():
         found |= flat_info(x, f"{prefix}{name}/") if isinstance(x, dict) else {f"{prefix}{name}": x}
     return found
@@ -79,6 +79,7 @@ class Simulator:
 
     def __init__(self, envs: list[Any], is_lent: bool, logged: tuple[str, ...]) -> None:
         self.envs, self.is_lent, self.logged = envs, is_lent, logged
+        self.info: Mapping[str, Any] = {}  # of the latest step
         self.is_vector = isinstance(env := envs[0], VectorEnv)
         self.count = env.num_envs if self.is_vector else len(envs)
         self.obs_space = env.single_observation_space if self.is_vector else env.observation_space
@@ -202,7 +203,7 @@ def simulator(maker: Maker, count: int, logged: tuple[str, ...] = ()) -> Simulat
     with contextlib.ExitStack() as on_failure:
         envs: list[Any] = []
         while len(envs) < count and not any(isinstance(x, VectorEnv) for x in envs[:1]):
-            env = maker.make(count) if maker.takes_count else maker.make()
+            env: Any = maker.make(count) if maker.takes_count else maker.make()
             if not isinstance(env, VectorEnv if maker.takes_count else gymnasium.Env | VectorEnv):
                 raise InputError(
                     "A function as env must make a Gymnasium environment, or a vector one of the "
@@ -210,7 +211,7 @@ def simulator(maker: Maker, count: int, logged: tuple[str, ...] = ()) -> Simulat
                 )
             if not maker.is_lent:
                 on_failure.callback(env.close)
-            if maker.takes_count and env.num_envs != count:
+            if isinstance(env, VectorEnv) and maker.takes_count and env.num_envs != count:
                 raise InputError(f"Asked for {count} environments, env made {env.num_envs}.")
             if any(env.unwrapped is other.unwrapped for other in envs):
                 raise InputError("A function as env must make a new environment at each call.")

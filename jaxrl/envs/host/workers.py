@@ -35,7 +35,9 @@ class Local:
             return None
         if method == "close":
             closing, self.simulator = self.simulator, None
-            return closing and closing.close()
+            if closing is not None:
+                closing.close()
+            return None
         return getattr(self.simulator, method)(*arguments)
 
     def stop(self) -> None:
@@ -100,10 +102,10 @@ def serve() -> None:
     """A worker's whole life."""
     answers, local = os.fdopen(os.dup(1), "wb"), Local()
     os.dup2(2, 1)  # what environments print must not mix with the answers
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while sys.stdin.buffer.peek(1):
+    with contextlib.suppress(BrokenPipeError), open(0, "rb") as requests:
+        while requests.peek(1):
             try:
-                method, arguments = pickle.load(sys.stdin.buffer)
+                method, arguments = pickle.load(requests)
                 local.ask(method, *arguments)
                 answers.write(pickle.dumps((None, local.answer())))
             except Exception as error:
