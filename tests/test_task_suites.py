@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tomllib
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ from experiments import NAN, TABULAR, assert_same_result, made_up, train
 
 import jaxrl
 from jaxrl import InputError
+from jaxrl.cli import train_flags
 from jaxrl.cli.main import main
 from jaxrl.envs import suites
+from jaxrl.experiment import config_file
+from jaxrl.experiment.suites import as_toml, references_for
 
 REFERENCES = {"near": (0, 10), "far": (-200, -100)}
 
@@ -108,7 +112,37 @@ def test_a_stopped_suite_resumes_and_its_config_file_repeats_it(tmp_path, capsys
     assert json.loads(capsys.readouterr().out)["aggregates"][0]["mean"] == suite.scores().mean()
     assert main(["compare", str(out), str(again), "--out", str(tmp_path / "t.md")]) == 0
     assert "0.500 [" in (tmp_path / "t.md").read_text()
-    assert jaxrl.resume(out, 300, progress=False).results["../30 steps"].steps == 300
+    with pytest.raises(ZeroDivisionError):
+        jaxrl.resume(out, 300, progress=False, callback=stop)
+    assert "Resume the suite" in jaxrl.load(out).summary()
+    assert [x.steps for x in jaxrl.resume(out, progress=False).results.values()] == [300, 300]
+    assert jaxrl.load(out).scores().shape == (2, 2)
+
+
+def test_flags_override_a_tasks_own_keys_and_those_the_files(tmp_path):
+    (file := tmp_path / "suite.toml").write_text(
+        """algorithm = "dqn"
+        steps = 2_000
+        config = {gamma = 0.9, tau = 0.5}
+        sweep = {epsilon_end = [0.1, 0.2]}
+        suite.a = {env = "CartPole-v1", steps = 5_000, config = {gamma = 0.5}}
+        suite.b = {env = "MountainCar-v0"}"""
+    )
+
+    def plans(*flags):
+        return config_file.to_plans(train_flags.parse(["--config", str(file), *flags])[0])
+
+    found = [
+        (x.options.steps, x.config.gamma, x.config.tau, len(x.settings)) for x in plans().values()
+    ]
+    assert found == [(5_000, 0.5, 0.5, 2), (2_000, 0.9, 0.5, 2)]
+    changed = plans("--gamma", "0.7", "--epsilon-end", "0.3")["a"]
+    assert (changed.config.gamma, changed.settings) == (0.7, [{}])
+    with pytest.raises(InputError, match="its own tasks"):
+        plans("--suite", "classic")
+    tasks = {label: config_file.from_plan(x) for label, x in plans().items()}
+    saved = tomllib.loads(as_toml(tasks, references_for(plans(), {"b": (-200, -90)})))
+    assert saved["references"] == {"b": [-200, -90, "your own"]}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 import wandb
 from experiments import TABULAR, train
@@ -54,3 +55,14 @@ def test_each_run_appears_with_its_config_and_curves(tmp_path, monkeypatch):
         assert [row["_step"] for row in rows] == own["step"].tolist()
         assert [row["loss"] for row in rows] == pytest.approx(own["loss"].tolist())
         assert [x.exit_code for x in kinds["exit"]] == [0]
+
+
+def test_tensorboard_keeps_every_part_of_a_suite(tmp_path):
+    write, curves = (
+        jaxrl.tensorboard(tmp_path),
+        pd.DataFrame({"run": [0], "step": [5], "loss": [1.0]}),
+    )
+    for part in "abc":
+        write(jaxrl.Progress(1, 1, 1, 0, lambda: curves, part=part))
+    written = b"".join(file.read_bytes() for file in tmp_path.iterdir())
+    assert all(f"{part}/loss/run_0".encode() in written for part in "abc")

@@ -108,7 +108,11 @@ def test_a_study_over_a_suite_weighs_tasks_by_their_references():
     with pytest.raises(InputError, match="no random and reference"):
         jaxrl.tune(envs, Dial(), **study)
     references = {"large": (0, 1_000), "small": (0, 1)}
-    tuning = jaxrl.tune(envs, Dial(), **study, references=references)
+
+    def config(env):  # so that a trial equals the given config on one task alone
+        return Dial(position=2 * (env is envs["large"]))
+
+    tuning = jaxrl.tune(envs, config, **study, references=references)
     assert tuning.changes == {"position": 1}
     suite = jaxrl.train_suite(envs, tuning.preset, references=references, progress=False)
     assert suite.scores().tolist() == tuning.confirmation.scores()[:, :1].tolist() == [[0.5], [1]]
@@ -138,6 +142,7 @@ def test_the_command_line_writes_a_config_file_that_train_takes(tmp_path, capsys
     assert main(["tune", "q-learning", *task, *search, "--out", str(tmp_path / "s"), "--json"]) == 0
     told, best = json.loads(capsys.readouterr().out), tmp_path / "s" / "best.toml"
     assert len(told["trials"]) == 3
+    assert main(["tune", "q-learning", *task, *search, "--gamma", "0.5"]) == 2
     assert told["changes"].items() <= tomllib.loads(best.read_text())["config"].items()
     assert main(["train", "--config", str(best)]) == main(["resume", str(tmp_path / "s")]) == 0
     assert "3 trials of 1 seeds" in capsys.readouterr().out

@@ -162,7 +162,7 @@ class Suite(SuiteRecord):
     """One method's outcome on several tasks, from `train_suite`, `resume` or `load`.
 
     Attributes:
-        results: Each task's `Result`. In a stopped suite, one without a checkpoint yet is None.
+        results: Each task's `Result`. In a stopped suite, one that has not been reached is None.
         references: For each task that has them, the returns that count as 0 and as 1.
     """
 

@@ -61,7 +61,9 @@ def tune(arguments: list[str]) -> None:
             else {"": config_file.to_plan(document)}
         )
         space = search_spaces.read(document["space"], type(next(iter(plans.values())).config))
-        search = space or None, document.get("trials", 64), seeds, notation.parse(flags.batch)
+        space = space or search_spaces.default_space([*plans.values()])
+        space = {name: x for name, x in space.items() if name not in flags.fixed}
+        search = space, document.get("trials", 64), seeds, notation.parse(flags.batch)
         feedback = flags.out, not flags.quiet, _logger(flags)
         _report(tuning.start(plans, *search, document["references"], *feedback), flags)
 

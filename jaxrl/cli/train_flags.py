@@ -58,6 +58,8 @@ def parse(arguments: list[str], command: str = "train") -> tuple[Document, argpa
     document |= {
         key: given[key] for key in ("env", "published_protocol", "start_from") if key in given
     }
+    if isinstance(document.get("suite"), dict) and (flags.suite or flags.env):
+        raise InputError(f"{file} has settings for each of its own tasks. Drop --suite or --env.")
     if flags.suite is not None:
         is_named = re.fullmatch("[a-z-]+", flags.suite)
         document["suite"] = flags.suite if is_named else [x.strip() for x in flags.suite.split(",")]
@@ -82,7 +84,13 @@ def parse(arguments: list[str], command: str = "train") -> tuple[Document, argpa
     }
     document |= {key: document.get(key, {}) | table for key, table in tables.items()}
     fixed = {*tables["config"], *(f"env.{name}" for name in tables["env_params"])}
-    document["sweep"] = _sweep(document.get("sweep", {}), flags.sweep, fixed)
+    tasks = document.get("suite")
+    for one in tasks.values() if isinstance(tasks, dict) else [document]:
+        one["sweep"] = _sweep(one.get("sweep", {}), flags.sweep, fixed)
+    if command == "tune":
+        for name in fixed & dict(_pairs("--space", flags.space)).keys():
+            raise InputError(f"{name} is both set and searched. Drop one of the two flags.")
+        flags.fixed = fixed
     return document, flags
 
 

@@ -21,6 +21,7 @@ from jaxrl.runtime.plan import Options, Plan
 
 Document = dict[str, Any]
 
+SUITE_WIDE = ("algorithm", "env", "references", "seeds", "space", "start_from", "suite", "trials")
 MAX_BYTES = 64 * 2**20
 TYPES: dict[str, Any] = {
     "algorithm": (str, "text"),
@@ -53,7 +54,25 @@ def read(path: str | Path) -> Document:
         raise InputError(f"{path} is nested too deeply for a config file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return _checked(document, path)
+    document = _checked(document, path)
+    if not isinstance(tasks := document.get("suite"), dict):
+        return document
+    # Each task takes the file's other keys now, so that flags can override both.
+    common = {key: document.pop(key) for key in [*document] if key not in SUITE_WIDE}
+    for label, task in tasks.items():
+        if not isinstance(task, dict):
+            raise InputError(f"In {path}, suite must have a table for each task, such as {label}.")
+        for key in task.keys() & {"start_from", "suite", "references", "trials", "space"}:
+            raise InputError(f"In {path}, the task {label} cannot have {key}.")
+        for key in (key for key in task.keys() & document.keys() if task[key] != document[key]):
+            raise InputError(f"In {path}, {key} must be the same for the suite and for {label}.")
+        tasks[label] = _overridden(common, _checked(task, f"{path}, for {label}"))
+    return document
+
+
+def _overridden(document: Document, changes: Document) -> Document:
+    tables = changes.keys() & {"config", "env_params", "env_arguments"}
+    return document | changes | {key: document.get(key, {}) | changes[key] for key in tables}
 
 
 def _checked(document: Document, path: Any) -> Document:
@@ -113,22 +132,17 @@ def to_plans(document: Document) -> dict[str, Plan]:
         if len({*map(str, suite)}) < len(suite):
             raise InputError("suite names an environment twice.")
         suite = {str(name): {"env": name} for name in suite}
-    if not suite or not all(isinstance(task, dict) for task in suite.values()):
+    if not suite:
         raise InputError("suite must name a suite, list environments, or have a table for each.")
     plans = {}
     for label, task in suite.items():
-        tables = {
-            key: task.get(key, {}) | x
-            for key, x in common.items()
-            if isinstance(x, dict) and key != "sweep"
-        }
-        sweep = (
-            {"sweep": common["sweep"]} if common.get("sweep") else {"sweep": task.get("sweep", {})}
-        )
         try:
-            plans[label] = to_plan(_checked(task, f"the task {label}") | common | tables | sweep)
+            plans[label] = to_plan(_overridden(task, common))
         except InputError as error:
             raise InputError(f"{label}: {error}") from error
+    first, *others = plans.values()
+    if any((x.settings, len(x.seeds)) != (first.settings, len(first.seeds)) for x in others):
+        raise InputError("Every task of a suite needs the same sweep, and as many seeds.")
     return plans
 
 

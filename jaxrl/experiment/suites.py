@@ -143,11 +143,13 @@ def announced(part: str, progress: bool, callback: Callback | None) -> Callback 
 def as_toml(tasks: Mapping[str, Any], references: Mapping[str, Reference]) -> str:
     """A config file for a suite, from that of each task."""
     algorithm = next(iter(tasks.values()))["algorithm"]  # which chooses the command's flags
+    # A shipped reference must lapse if a flag changes its task.
+    own = {k: [*x] for k, x in references.items() if x != suites.shipped(tasks[k])}
     return tomli_w.dumps(
         {
             "algorithm": algorithm,
             "suite": tasks,
-            "references": {k: [*x] for k, x in references.items()},
+            "references": own,
         }
     )
 
@@ -158,13 +160,15 @@ def resume(path: Path, steps: Any, *, progress: bool, callback: Any, **given: An
     with contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         parts = _parts(path, index, given.pop("env"), given.pop("config"))
-        for label, (own, _) in parts.items():  # so that none is extended if one cannot be
-            if steps is not None:
+        if (steps := index.pop("extending_to", None) if steps is None else steps) is not None:
+            for label, (own, _) in parts.items():  # so that none is extended if one cannot be
                 taken = folder.read_manifest(own)["experiment"]["steps"]
-                checked_number(f"steps, for {label},", steps, int, low=taken)
+                steps = checked_number(f"steps, for {label},", steps, int, low=taken)
+            _write_index(path, index | {"extending_to": steps})
         for label, (own, objects) in parts.items():
             feedback: Any = {"progress": progress, "callback": announced(label, progress, callback)}
             results[label] = single.resume(own, steps, **objects, **feedback, **given)
+        _write_index(path, {key: x for key, x in index.items() if key != "extending_to"})
     return Suite(results, suites.checked_references(index["references"], results))
 
 
@@ -174,7 +178,9 @@ def load(path: Path, *, env: Any, config: Any, sweep: Any) -> Suite:
     results: dict[str, Any] = dict.fromkeys(index["tasks"])
     for label, (own, objects) in _parts(path, index, env, config).items():
         with contextlib.suppress(single.NotStartedError):
-            results[label] = single.load(own, **objects, sweep=sweep)
+            result = single.load(own, **objects, sweep=sweep)
+            if result.experiment["steps"] >= index.get("extending_to", 0):
+                results[label] = result
     return Suite(results, suites.checked_references(index["references"], results))
 
 
@@ -192,6 +198,10 @@ def objects_for(experiments: Mapping[str, Any], envs: Any, config: Any) -> dict[
         }
         for label, x in experiments.items()
     }
+
+
+def _write_index(path: Path, index: dict[str, Any]) -> None:
+    processes.on_first(lambda: folder.write_file(path / INDEX, json.dumps(index)))
 
 
 def _parts(path: Path, index: Any, envs: Any, config: Any) -> dict[str, tuple[Path, Any]]:

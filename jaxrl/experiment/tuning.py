@@ -81,6 +81,8 @@ def start(
     """Begin a study. A lone task has the label ""."""
     sampling.optuna()
     each, is_suite = [*plans.values()], "" not in plans
+    if len({json.dumps(identity(x.setups[0].task), sort_keys=True) for x in each}) < len(each):
+        raise InputError("Two tasks of this study are the same environment. Leave one out.")
     if each[0].settings != [{}]:
         raise InputError("A study takes a space, and no sweep.")
     space = search_spaces.default_space(each) if space is None else space
@@ -177,11 +179,8 @@ def _objects(index: Any, env: Any, config: Any, space: Any) -> tuple[dict[str, P
 def _outcome(scores: Any) -> dict[str, Any]:
     """Of a trial's `[tasks, seeds]` scores, if it was trained. Its mean breaks ties."""
     if scores is None or not np.isfinite(scores).all():
-        return {
-            "score": -np.inf,
-            "mean": -np.inf,
-            "fate": "refused" if scores is None else "diverged",
-        }
+        fate = "refused" if scores is None else "diverged" if np.isneginf(scores).any() else ""
+        return {"score": -np.inf, "mean": -np.inf, "fate": fate}
     iqm = stats.aggregate(scores, resamples=0).value
     return {"score": float(iqm), "mean": float(scores.mean()), "fate": ""}
 
@@ -275,55 +274,54 @@ class _Study:
             for name, x in pairs
         }
 
-    def _plans(self, config: Any, sweep: Any, first: int, count: int) -> dict[str, Plan]:
-        seeds = range(first, first + count)
-        return {
-            label: dataclasses.replace(
-                make_plan(x.env, config or x.config, seeds, sweep, **vars(x.options)),
-                source=x.source + ", tuned",
-            )
-            for label, x in self.plans.items()
-        }
+    def _plan(self, label: str, config: Any, sweep: Any, first: int, count: int) -> Plan:
+        base, seeds = self.plans[label], range(first, first + count)
+        plan = make_plan(base.env, config or base.config, seeds, sweep, **vars(base.options))
+        return dataclasses.replace(plan, source=f"{base.source}, tuned")
 
     def _scored(self, stage: str, trials: list[Any], first: int, seeds: int) -> list[Any]:
-        """Trials with their scores. Equal ones share their runs."""
+        """Trials with their scores. Those that give a task the same config share its runs."""
         began, settings = time.perf_counter(), [*map(self._setting, trials)]
-        configs = [*map(self._configs, settings)]
-        firsts = [i for i, own in enumerate(configs) if own and configs.index(own) == i]
-        trained = (
-            self._trained(stage, [settings[i] for i in firsts], first, seeds) if firsts else []
-        )
-        scores = dict(zip(firsts, trained, strict=True))
+        configs = {i: own for i, x in enumerate(settings) if (own := self._configs(x))}
+        plans, places = {}, {}
+        for label in self.plans if configs else ():
+            twins = [
+                next(j for j in configs if configs[j][label] == x[label]) for x in configs.values()
+            ]
+            kept = sorted(set(twins))
+            places[label] = [*map(kept.index, twins)]
+            plans[label] = self._plan(label, None, [settings[i] for i in kept], first, seeds)
+        by_task = [
+            x.reshape(-1, seeds)[places[label]] for label, x in self._trained(stage, plans).items()
+        ]
+        scores = dict(zip(configs, map(np.stack, zip(*by_task, strict=True)), strict=True))
         self.index["budget"]["seconds"] += time.perf_counter() - began
         return [
-            trial | {"setting": notation.write(setting)} | _outcome(scores.get(configs.index(own)))
-            for trial, setting, own in zip(trials, settings, configs, strict=True)
+            trial | {"setting": notation.write(setting)} | _outcome(scores.get(i))
+            for i, (trial, setting) in enumerate(zip(trials, settings, strict=True))
         ]
 
-    def _configs(self, setting: dict[str, Any]) -> list[Any]:
+    def _configs(self, setting: dict[str, Any]) -> dict[str, Any]:
         """A trial's config for each task, or none if its settings contradict each other."""
         try:
-            return [x.setups[0].config for x in self._plans(None, [setting], 0, 1).values()]
+            return {x: self._plan(x, None, [setting], 0, 1).setups[0].config for x in self.plans}
         except InputError:
-            return []
+            return {}
 
-    def _trained(self, stage: str, settings: list[Any], first: int, seeds: int) -> Any:
-        """`[settings, tasks, seeds]` scores."""
+    def _trained(self, stage: str, plans: dict[str, Plan]) -> dict[str, np.ndarray]:
+        """Each task's scores, which in a suite are normalized."""
         callback = suites.announced(stage, self.progress, self.callback)
-        plans = self._plans(None, settings, first, seeds)
         results = suites.carry_out(plans, self.path and self.path / stage, self.progress, callback)
         for result in results.values():
             self.index["budget"]["runs"] += len(result.runs)
             self.index["budget"]["steps"] += int(result.runs["steps"].sum())
-        scores = (
-            results[""].scores()
-            if "" in results
-            else Suite(results, self.index["references"]).scores()
-        )
-        return np.reshape(np.asarray(scores), (len(results), len(settings), seeds)).swapaxes(0, 1)
+        scores = {label: x.scores().to_numpy() for label, x in results.items()}
+        suite = Suite(results, self.index["references"])
+        return scores if "" in scores else {k: suite.normalized(k, x) for k, x in scores.items()}
 
     def _confirmed(self) -> Any:
-        plans = self._plans(self.preset(), None, CONFIRMATION_SEEDS, 4 * self.index["seeds"])
+        seeds = CONFIRMATION_SEEDS, 4 * self.index["seeds"]
+        plans = {label: self._plan(label, self.preset(), None, *seeds) for label in self.plans}
         references, path = self.index["references"], self.path and self.path / CONFIRMATION
         if (top := self.path) is not None:
             tasks = {label: config_file.from_plan(x) | {"seeds": 1} for label, x in plans.items()}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,10 @@ def tensorboard(folder: str | Path) -> Callback:
     @functools.cache
     def writer() -> tensorboardX.SummaryWriter:
         try:
-            return tensorboardX.SummaryWriter(str(Path(folder).expanduser()), flush_secs=10)
+            own = f".{uuid.uuid4().hex}"  # or files opened in one second would have one name
+            return tensorboardX.SummaryWriter(
+                str(Path(folder).expanduser()), flush_secs=10, filename_suffix=own
+            )
         except OSError as error:
             raise InputError(f"Cannot log to {folder}: {error.strerror}.") from error
 
