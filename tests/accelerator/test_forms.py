@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from memory_probes import DOORS
 from probes import assert_close, key, keys, only_on_cpu, short_or_long, two_steps
 
 import jaxrl
@@ -16,7 +17,7 @@ from jaxrl.envs.adapt import make_task
 from jaxrl.loops.evaluation import evaluate
 from jaxrl.rules.exploration import epsilon_greedy
 from jaxrl.xla import graph, packing, staging
-from jaxrl.xla.control import BLOCK, recurrence
+from jaxrl.xla.control import BLOCK, recurrence, refill
 from jaxrl.xla.platforms import tracing_for
 from jaxrl.xla.rewrites import ELEMENTWISE
 
@@ -42,8 +43,13 @@ def on_both(function, *arguments):
         (two_steps(noise=1), dqn.Config(**REPLAY, prioritized=True, n_step=2), BLOCK + 3),
         (PENDULUM, jaxrl.ppo.Config(**ROLLOUT, normalize_rewards=True), 3),
         (short_or_long(), jaxrl.reinforce.Config(**NETWORK, batch_episodes=5), 2),
+        (
+            DOORS.pair(),
+            jaxrl.pqn.Config(**ROLLOUT | {"network": jaxrl.Recurrent(jaxrl.MLP(()), 3)}),
+            2,
+        ),
     ],
-    ids=["td3", "dqn", "ppo", "reinforce"],
+    ids=["td3", "dqn", "ppo", "reinforce", "memory and masks"],
 )
 def test_runs_and_evaluations_agree_with_the_cpus(env, config, iterations):
     run = jaxrl.make_train(env, config, 1_000, log_episodes=40)
@@ -53,6 +59,17 @@ def test_runs_and_evaluations_agree_with_the_cpus(env, config, iterations):
         return carry, metrics, evaluate(key, run.setup, carry.state, 0, 3, 40, True)
 
     assert_close(*on_both(jax.vmap(one), keys(2)), 1e-3)
+
+
+@pytest.mark.parametrize("is_costly", [False, True])
+def test_only_the_rows_that_are_due_are_refilled(is_costly):
+    due = np.random.default_rng(0).random((3, 70)) < [[0], [0.1], [1]]
+
+    def refilled(due):
+        return refill(due, lambda rows: {"x": -rows}, {"x": jnp.arange(70)}, is_costly)["x"]
+
+    for found in on_both(jax.vmap(refilled), due):
+        assert_close(found, np.where(due, -1, 1) * np.arange(70))
 
 
 def test_blocks_log_each_iteration_at_its_own_point_and_are_differentiable():
