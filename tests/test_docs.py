@@ -37,8 +37,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     seeds = plan._seeds
 
-    def fewer(given):  # a study's own ranges stay
-        return seeds(given)[: None if isinstance(given, range) else MOST_SEEDS]
+    def fewer(given):  # only counts, since a study lists its own seeds
+        return seeds(given)[: MOST_SEEDS if isinstance(given, int) else None]
 
     monkeypatch.setattr(plan, "_seeds", fewer)
     namespace = {"__name__": "__main__"}
