@@ -45,7 +45,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for kind, code in examples(page):
         if kind == "python":
             code = re.sub(
-                r"(?m)^STEPS, TRIALS, SEEDS = .*", "STEPS, TRIALS, SEEDS = 1_500, 2, 1", code
+                r"(?m)^STEPS, TRIALS, SEEDS = .*", "STEPS, TRIALS, SEEDS = 4_500, 2, 1", code
             )
             exec(compile(code, page.name, "exec"), namespace)
         elif kind == "toml":  # its first line is a comment that names the file
