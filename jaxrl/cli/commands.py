@@ -105,17 +105,18 @@ def plot(flags: argparse.Namespace) -> None:
     from jaxrl.analysis import plots  # matplotlib is slow to import
 
     path = flags.out or Path(flags.folders[0]).expanduser() / "plot.png"
-    if len(flags.folders) == 1 and isinstance(study := api.load(flags.folders[0]), Tuning):
+    found = _load(flags.folders)
+    if len(found) == 1 and isinstance(study := found[flags.folders[0]], Tuning):
         study.plot(path)
     else:
-        results = _load(flags)
+        results = _comparable(found, flags.reference)
         results = results if len(results) > 1 else {"": results.popitem()[1]}
         plots.plot(results, path, flags.kind, flags.metric)
     print(path)
 
 
 def compare(flags: argparse.Namespace) -> None:
-    table = comparison.compare(_load(flags), flags.threshold)
+    table = comparison.compare(_comparable(_load(flags.folders), flags.reference), flags.threshold)
     if flags.out:
         comparison.save_table(table, flags.out)
     if flags.json:
@@ -210,13 +211,16 @@ def _plain(result: Any) -> dict[str, Any]:
     return {**document, "backend": jax.default_backend()}
 
 
-def _load(flags: argparse.Namespace) -> dict[str, Any]:
-    """A study stands for its winner, on fresh seeds."""
-    if len({Path(folder).resolve() for folder in flags.folders}) < len(flags.folders):
+def _load(folders: list[str]) -> dict[str, Any]:
+    if len({Path(folder).resolve() for folder in folders}) < len(folders):
         raise InputError("A folder is named twice. Give each one once.")
-    found = {folder: api.load(folder) for folder in flags.folders}
+    return {folder: api.load(folder) for folder in folders}
+
+
+def _comparable(found: dict[str, Any], reference_flags: Any) -> dict[str, Any]:
+    """A study stands for its winner, on fresh seeds."""
     found = {name: x.confirmation if isinstance(x, Tuning) else x for name, x in found.items()}
-    if not (references := train_flags.references(flags.reference)):
+    if not (references := train_flags.references(reference_flags)):
         return found
     if not all(isinstance(x, Suite) for x in found.values()):
         raise InputError("References are for suites.")

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from flax import struct
 
-PyTree = Any
+from jaxrl.core.spaces import PyTree
 
 
 class Memory(struct.PyTreeNode):

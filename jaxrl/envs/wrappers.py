@@ -139,7 +139,24 @@ class FrameStack(Wrapper):
 
 
 @dataclasses.dataclass(frozen=True)
-class Hide(Wrapper):
+class _ObservationWrapper(Wrapper):
+    """Passes every observation through `_shown`, an episode's last one too."""
+
+    def reset(self, key: jax.Array, params: Any = None) -> tuple[Any, Any]:
+        obs, state = self.env.reset(key, params)
+        return self._shown(obs), state
+
+    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Step:
+        obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
+        info = {**info, "final_observation": self._shown(info["final_observation"])}
+        return self._shown(obs), state, reward, terminated, truncated, info
+
+    def _shown(self, obs: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Hide(_ObservationWrapper):
     """Remove `parts` of an observation: positions along its last axis, or the names in a dict."""
 
     parts: Sequence[int] | Sequence[str] = ()
@@ -155,15 +172,6 @@ class Hide(Wrapper):
         space = _box(self, params)
         low, high = (self._shown(np.broadcast_to(x, space.shape)) for x in (space.low, space.high))
         return spaces.Box(low, high, low.shape, space.dtype)
-
-    def reset(self, key: jax.Array, params: Any = None) -> tuple[Any, Any]:
-        obs, state = self.env.reset(key, params)
-        return self._shown(obs), state
-
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Step:
-        obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
-        info = {**info, "final_observation": self._shown(info["final_observation"])}
-        return self._shown(obs), state, reward, terminated, truncated, info
 
     def _shown(self, obs: Any) -> Any:
         everything = list(obs) if isinstance(obs, dict) else list(range(obs.shape[-1]))
@@ -186,7 +194,7 @@ class WithoutVelocity(Hide):
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageWrapper(Wrapper):
+class ImageWrapper(_ObservationWrapper):
     """Applies `convert` to each `[height, width, channels]` frame. Bytes stay bytes."""
 
     def convert(self, image: jax.Array) -> jax.Array:
@@ -194,19 +202,10 @@ class ImageWrapper(Wrapper):
 
     def observation_space(self, params: Any) -> spaces.Box:
         space = _box(self, params)
-        shape = jax.eval_shape(self._converted, jnp.zeros(space.shape)).shape
+        shape = jax.eval_shape(self._shown, jnp.zeros(space.shape)).shape
         return spaces.Box(np.min(space.low), np.max(space.high), shape, space.dtype)
 
-    def reset(self, key: jax.Array, params: Any = None) -> tuple[Any, Any]:
-        obs, state = self.env.reset(key, params)
-        return self._converted(obs), state
-
-    def step(self, key: jax.Array, state: Any, action: Any, params: Any = None) -> Step:
-        obs, state, reward, terminated, truncated, info = self.env.step(key, state, action, params)
-        info = {**info, "final_observation": self._converted(info["final_observation"])}
-        return self._converted(obs), state, reward, terminated, truncated, info
-
-    def _converted(self, image: jax.Array) -> jax.Array:
+    def _shown(self, image: jax.Array) -> jax.Array:
         if image.ndim != 3:
             raise InputError(
                 f"{type(self).__name__} needs [height, width, channels] images, not {image.shape}."

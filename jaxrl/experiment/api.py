@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from jaxrl.errors import unknown
 from jaxrl.experiment import single, suites, tuning
+from jaxrl.runtime.plan import RESUMABLE_OPTIONS
 from jaxrl.runtime.progress import Callback
 from jaxrl.storage import folder
 
@@ -27,6 +29,8 @@ def resume(
     An extension replaces the result only once it ends. Until then, the old `steps` call it off.
     `options` may change `memory_gib`, `checkpoint_seconds`, `join_kernels` and `devices_per_run`.
     """
+    for name in options.keys() - set(RESUMABLE_OPTIONS):
+        raise unknown("option of resume", name, RESUMABLE_OPTIONS)
     given = {"env": env, "config": config, "sweep": sweep, "progress": progress}
     return _kind(path).resume(folder.locate(path), steps, **given, callback=callback, **options)
 

@@ -16,7 +16,7 @@ from jaxrl.analysis.result import Result
 from jaxrl.core.settings import checked_flag, checked_number
 from jaxrl.core.waiting import shown, waiting
 from jaxrl.envs.adapt import Env
-from jaxrl.errors import InputError, TooLargeError, unknown
+from jaxrl.errors import InputError, TooLargeError
 from jaxrl.experiment import manifests
 from jaxrl.experiment.planning import Sweep, make_plan
 from jaxrl.experiment.starts import starting_from
@@ -115,8 +115,6 @@ def resume(
     **options: Any,
 ) -> Result:
     """See `jaxrl.resume`."""
-    for name in options.keys() - set(RESUMABLE_OPTIONS):
-        raise unknown("option of resume", name, RESUMABLE_OPTIONS)
     _check_callback(callback)
     path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder

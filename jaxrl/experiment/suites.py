@@ -75,10 +75,9 @@ def plans_for(
     envs: Any, config: Any, seeds: Any, sweep: Any, steps: Any, **options: Any
 ) -> dict[str, Plan]:
     """Every task's plan, so that none is refused after others have trained."""
-    seeds, plans = (
-        [*seeds] if isinstance(seeds, Iterable) and not isinstance(seeds, str) else seeds,
-        {},
-    )
+    if isinstance(seeds, Iterable) and not isinstance(seeds, str):
+        seeds = [*seeds]  # the first task would use up an iterator
+    plans = {}
     for label, env in labelled(envs).items():
         try:
             plans[label] = make_plan(env, _own(config, env), seeds, sweep, steps, **options)

@@ -21,14 +21,14 @@ from jaxrl.core.waiting import shown
 from jaxrl.envs.adapt import make_task
 from jaxrl.envs.identity import identity
 from jaxrl.envs.suites import SUITES, checked_references
-from jaxrl.errors import InputError, unknown
+from jaxrl.errors import InputError
 from jaxrl.experiment import config_file, manifests, sampling, search_spaces, single, suites
 from jaxrl.experiment.planning import make_plan
 from jaxrl.experiment.search_spaces import Range, Space
 from jaxrl.networks import notation
 from jaxrl.presets import Preset
 from jaxrl.runtime import placement, processes
-from jaxrl.runtime.plan import RESUMABLE_OPTIONS, Plan
+from jaxrl.runtime.plan import Plan
 from jaxrl.runtime.progress import Callback
 from jaxrl.storage import checkpoints, folder
 
@@ -127,8 +127,6 @@ def resume(
     """See `jaxrl.resume`."""
     if steps is not None:
         raise InputError("A study cannot be extended. Train its best.toml for more steps.")
-    for name in options.keys() - set(RESUMABLE_OPTIONS):
-        raise unknown("option of resume", name, RESUMABLE_OPTIONS)
     with contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         index = _read(path)

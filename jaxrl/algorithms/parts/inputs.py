@@ -48,10 +48,11 @@ def torso(
     """
     network = next((x for x in (chosen, config.network) if x is not None), None)
     inner = network.torso if isinstance(network, Recurrent) else network
-    module = as_module(inner) if inner is not None else None
-    if module is None:
+    if inner is None:
         shown = without(hidden, masks.without_mask(spec, spec.obs))
         module = default_network(shown, config.default_layer_norm)
+    else:
+        module = as_module(inner)
     if config.normalize_obs and not isinstance(config, NormalizerConfig):
         module = Standardized(module)
     module = Without(module, hidden) if hidden else module

@@ -33,7 +33,6 @@ class Game:
 
     Attributes:
         actions: jaxrl's space for them.
-        spaces: What is declared of the observation, for bounds and counts.
         limit: The step at which jaxrl cuts an episode, if it has not ended.
         costly_reset: Whether an accelerator should rather wait for the host than pay for it.
     """
@@ -41,7 +40,6 @@ class Game:
     env: Any
     actions: PyTree
     params: Any = None
-    spaces: Any = None
     limit: int | None = None
     costly_reset = False
     privileged: tuple[str, ...] = ()
@@ -61,7 +59,7 @@ class Game:
 
     def observed(self, shapes: PyTree) -> PyTree:
         """The spaces of observations with these shapes."""
-        return declared.observation_space(self.spaces, shapes, False)
+        return declared.observation_space(None, shapes, False)
 
 
 class Played(Environment):

@@ -109,8 +109,10 @@ def hosted(maker: Maker, name: str = "", about: Any = (), **more: Any) -> Hosted
         [_portable(gymnasium.registry[spec.id])] if spec and spec.id in gymnasium.registry else []
     )
     maker = dataclasses.replace(maker, registered=tuple(known))
-    kinds = [{type(x).__name__: _arguments(x)} for x in each], spec and spec.kwargs, limit
-    source = Source(name, maker, (name, *kinds[0], *kinds[1:], *about), **facts | more)
+    kinds = [{type(x).__name__: _arguments(x)} for x in each]
+    source = Source(
+        name, maker, (name, *kinds, spec and spec.kwargs, limit, *about), **facts | more
+    )
     return Hosted(None, Spec(obs, action), source)
 
 

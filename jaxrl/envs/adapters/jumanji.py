@@ -29,9 +29,9 @@ class _Jumanji(Game):
                 "jaxrl trains one. To control them all, wrap it in Jumanji's MultiToSingleWrapper."
             )
         self.env, self.endless = env, _without_limit(env)
-        self.actions = _actions(env.action_spec, getattr(env.observation_spec, MASK, None))
-        counts = getattr(self.actions, "counts", ())
         mask = getattr(env.observation_spec, MASK, None)
+        self.actions = _actions(env.action_spec, mask)
+        counts = getattr(self.actions, "counts", ())
         self.has_own_masks = bool(counts) and mask is not None and mask.shape != counts
 
     def first(self, key: jax.Array, params: Any) -> tuple[PyTree, PyTree]:

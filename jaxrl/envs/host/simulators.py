@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -110,7 +111,7 @@ class Simulator:
 
         def take(space: Any) -> Any:
             nonlocal used
-            start, used = used, used + int(np.prod(space.shape) if space.shape else 1)
+            start, used = used, used + math.prod(space.shape)
             part = numbers[..., start:used].astype(space.dtype)
             return part.reshape((*numbers.shape[:-1], *space.shape))[()]
 
