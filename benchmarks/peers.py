@@ -5,7 +5,8 @@
     python benchmarks/peers.py --jobs 16            # on a GPU, where compiling takes longest
 
 Each contender runs in its own process of this interpreter, with no compilation cache, and only
-one is timed at a time. Keep the machine otherwise idle. Peers are installed with pip on first use,
+one is timed at a time. A JAX peer gets the best of three simple ways to use the cores.
+Keep the machine otherwise idle. Peers are installed with pip on first use,
 under benchmarks/.peers; to do that offline, set PIP_NO_INDEX and PIP_FIND_LINKS. The Gymnasium
 workloads need the gymnasium extra.
 
@@ -16,6 +17,7 @@ import argparse
 import importlib
 import itertools
 import json
+import math
 import os
 import platform
 import statistics
@@ -88,9 +90,10 @@ def work(row: Row) -> None:
     side = importlib.import_module(f"contenders.{name}")
     workload = WORKLOADS[row["workload"]]
     prepared = side.prepare(workload, row["steps"], row["seeds"])
+    start = workload.start_steps and side.prepare(workload, workload.start_steps, row["seeds"])
     print(json.dumps({"note": side.NOTES.get(workload.algorithm)}), file=reply, flush=True)
     if sys.stdin.readline():
-        print(json.dumps(measure(prepared)), file=reply, flush=True)
+        print(json.dumps(measure(prepared, start or None)), file=reply, flush=True)
 
 
 def describe() -> None:
@@ -159,9 +162,16 @@ class Contender:
         self.process.kill()  # so that its memory is free for the next
         self.process.wait()
         if "error" not in row:
-            row["steps_per_second"] = (
-                row["seeds"] * row["steps"] / statistics.median(row["seconds"])
-            )
+            speeds = {way: speed(row, **times) for way, times in row["timings"].items()}
+            row["way"] = max(speeds, key=speeds.__getitem__)
+            row.update(steps_per_second=speeds[row["way"]], plain_steps_per_second=speeds["plain"])
+
+
+def speed(row: Row, seconds: list[float], start_seconds: list[float]) -> float:
+    """Steps a second in the steady state: what a run takes, less what its start takes."""
+    steps = row["steps"] - WORKLOADS[row["workload"]].start_steps
+    spent = statistics.median(seconds) - statistics.median(start_seconds or [0])
+    return row["seeds"] * steps / spent if spent > 0 else math.nan
 
 
 def mismatch(row: Row, ours: Row) -> str | None:
@@ -195,10 +205,12 @@ def compare(rows: list[Row]) -> None:
             elif fastest:
                 row["over_fastest_peer"] = row["steps_per_second"] / fastest["steps_per_second"]
                 row["fastest_peer"] = fastest["contender"]
+                plain = max(peer["plain_steps_per_second"] for peer in peers)
+                row["over_plain_peers"] = row["steps_per_second"] / plain
 
 
 COLUMNS = (
-    "workload | seeds | contender | steps/s | spread (runs) | compile s | updates | parameters | "
+    "workload | seeds | contender | best way | steps/s | spread (runs) | compile s | updates | parameters | "
     "over fastest peer | jaxrl_train over this"
 )
 HEADER = f"| {COLUMNS} |\n" + "|---" * len(COLUMNS.split("|")) + "|"
@@ -210,11 +222,12 @@ def line(row: Row) -> str:
 
     cells = [row["workload"], f"{row['seeds']:,}", row["contender"]]
     if "error" in row:
-        cells += [row["error"].replace("|", "/"), *[""] * 6]
+        cells += [row["error"].replace("|", "/"), *[""] * 7]
     else:
-        seconds = row["seconds"]
+        seconds = row["timings"][row["way"]]["seconds"]
         spread = (max(seconds) - min(seconds)) / statistics.median(seconds)
         cells += [
+            row["way"],
             shown("steps_per_second", "{:,.0f}"),
             f"{spread:.0%} ({len(seconds)})" if len(seconds) > 1 else "",
             shown("compile_seconds", "{:.1f}"),
@@ -228,7 +241,8 @@ def line(row: Row) -> str:
 
 def report(rows: list[Row], machine: Row, jobs: int) -> str:
     notes = [
-        "steps/s counts all seeds, in the median run. Spread is the runs' range over their median.",
+        "steps/s counts all seeds in the median run, less the steps and time of any warm-up.",
+        "Spread is the runs' range over their median.",
         "Updates and parameters are one seed's, read from its final state.",
         *([f"Compile times are inflated: {jobs} contenders compiled at once."] if jobs > 1 else []),
         *(["jaxrl_train used every device, the others one."] if machine["devices"] > 1 else []),
@@ -246,7 +260,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("words", nargs="*", help=f"algorithms or workloads: {', '.join(WORKLOADS)}")
     add("--seeds", type=int, nargs="+", help="numbers of seeds, in place of each workload's own")
-    add("--json", type=Path, metavar="FILE", help="rewritten after every row")
+    add("--json", type=Path, metavar="FILE", help="raw timings; other workloads' rows there stay")
     add("--only", nargs="+", metavar="PEER", help="time jaxrl beside these contenders alone")
     add("--variants", action="store_true", help="time jaxrl beside its own variants instead")
     add("--jobs", type=int, default=1, help="contenders that compile at once (default: 1)")
@@ -286,10 +300,16 @@ def main(args: argparse.Namespace) -> int:
             for row in its_rows:
                 row["error"] = error
 
+    timed = {(row["workload"], row["seeds"]) for row in rows}
+    earlier = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
+    if earlier and earlier["machine"] != machine:
+        sys.exit(f"{args.json} holds timings of another machine or version. Choose another file.")
+    kept = [x for x in earlier.get("rows", []) if (x["workload"], x["seeds"]) not in timed]
+
     def save() -> None:
         if args.json:
             about = {"machine": machine, "peers": PINS, "jobs": args.jobs, "scale": args.scale}
-            args.json.write_text(json.dumps({**about, "rows": rows}, indent=1))
+            args.json.write_text(json.dumps({**about, "rows": kept + rows}, indent=1) + "\n")
 
     save()
     print(HEADER, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxrl
-from jaxrl.bench import measure
+from jaxrl.bench import measure, report
 from jaxrl.bench.workloads import WORKLOADS, matrix_flops
 from jaxrl.cli.main import main
 
@@ -16,7 +16,12 @@ def test_flops_match_a_count_by_hand():
     dense = 2 * (4 * 120 + 120 * 84 + 84 * 2)
     conv = 2 * 64 * 36 * 16
     image = conv + 2 * (1024 * 128 + 128 * 3)
+    first = 2 * 20 * 20 * 256 * 32
+    screen = first + 2 * (9 * 9 * 512 * 64 + 7 * 7 * 576 * 64 + 3136 * 512 + 512 * 3)
+    actor, critic = (2 * (4 * 64 + 64 * 64 + 64 * outputs) for outputs in (2, 1))
     expected = {
+        "atari": 4 * screen + 32 * (4 * screen - first),
+        "ppo": 512 * (actor + 2 * critic + 4 * (3 * (actor + critic) - 2 * 2 * 4 * 64)),
         "cartpole": 10 * dense + 128 * (4 * dense - 2 * 4 * 120),
         "minatar": 4 * image + 32 * (4 * image - conv),
     }
@@ -29,8 +34,8 @@ def test_the_workloads_are_those_that_peers_are_given(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     from contenders import jaxrl_train, workloads
 
-    for name, ours in WORKLOADS.items():
-        theirs = workloads.WORKLOADS[name]
+    for name in "cartpole", "minatar", "ppo":
+        ours, theirs = WORKLOADS[name], workloads.WORKLOADS[name]
         assert (ours.env, ours.config) == (theirs.env, jaxrl_train.make_config(theirs))
 
 
@@ -47,16 +52,25 @@ def saved(tmp_path_factory):
 
 
 def test_the_report_counts_the_work_that_was_done(saved):
-    report = json.loads(saved.read_text())
+    found = json.loads(saved.read_text())
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    assert report["versions"].keys() >= {"jax", "jaxrl"}
-    assert tuple(report["phases"]["cartpole"]) == measure.PHASES
-    row = report["throughput"][0]
-    # 1,000 steps of warm-up, then 31 iterations of 10 steps and one update.
-    assert row["steps_per_second"]["median"] / row["updates_per_second"]["median"] == pytest.approx(
-        1310 / 31
-    )
+    assert found["versions"].keys() >= {"jax", "jaxrl"}
+    assert tuple(found["phases"]["cartpole"]) == measure.PHASES
+    row = found["throughput"][0]
+    # An iteration is 10 steps and one update. The 1,000 steps of warm-up do not count.
+    ratio = row["steps_per_second"]["median"] / row["updates_per_second"]["median"]
+    assert ratio == pytest.approx(10)
     assert row["peak_bytes"] > 10_000 * 42  # the replay ring alone
+
+
+def test_a_report_of_format_1_opens_without_its_warm_up_steps(saved, capsys):
+    path = Path(__file__).parent / "data" / "0.2.0" / "bench.json"
+    stored, opened = json.loads(path.read_text())["throughput"][0], report.read(path)
+    speed = opened["throughput"][0]["steps_per_second"]["median"]
+    assert speed == pytest.approx(stored["steps_per_second"]["median"] * 310 / 1310)
+    assert main(["bench", "--compare", str(path), str(saved)]) == 0
+    assert "with each run's start in its time" in capsys.readouterr().out
+    assert report.draw(opened).axes
 
 
 def test_compare_gives_the_ratio_of_speeds(saved, tmp_path, capsys):

@@ -28,6 +28,6 @@ VARIANTS = {
     "no Triton products": functools.partial(flags, "--xla_gpu_enable_triton_gemm=false"),
     "blocks of 64": functools.partial(constant, "xla.control", "BLOCK", 64),
     "an unpacked carry": functools.partial(constant, "xla.staging", "PACKED_SIZE", 0),
-    "narrow layers as products": functools.partial(constant, "networks.layers", "NARROW", 0),
-    "convolutions as products": functools.partial(constant, "networks.layers", "SUMMED", 0),
+    "narrow layers as products": functools.partial(constant, "xla.products", "NARROW", 0),
+    "convolutions as products": functools.partial(constant, "xla.products", "SUMMED", 0),
 }

@@ -42,6 +42,11 @@ class Workload:
     minibatches: int = 4
     planning_steps: int = 0
 
+    @property
+    def start_steps(self) -> int:
+        """Of a run that stands for allocating replay and warming up, or 0 if there is neither."""
+        return self.warm_up and self.warm_up + 2 * self.num_envs
+
     def steps(self, on_cpu: bool, seeds: int, scale: float) -> int:
         """Environment steps in one seed's run."""
         count = self.cpu_iterations[seeds > 1] if on_cpu else self.gpu_iterations[seeds >= 1000]
@@ -52,27 +57,28 @@ class Workload:
 _BOTH = ("rejax", "jaxnasium")
 _ALL = ("untuned", *_BOTH)
 _BASELINES = ("stable_baselines3", "sbx")
+_NUMPY = ("plain_numpy", "vector_numpy")
 _ALONE = {"cpu_seeds": (1,), "gpu_seeds": (1,)}
 _SWEEP = {"cpu_seeds": (1000,), "gpu_seeds": (1000,)}
 
 # fmt: off
 WORKLOADS = {
     "cartpole": Workload(
-        "dqn", "CartPole-v1", _ALL, (3900, 1900), (2000, 300),
+        "dqn", "CartPole-v1", _ALL, (3900, 800), (2000, 300),
         num_envs=10, hidden=(120, 84), warm_up=1000, target_period=50,
     ),
     "minatar": Workload(
-        "dqn", "Breakout-MinAtar", _ALL, (1250, 300), (750, 100), cpu_seeds=(1, 8),
+        "dqn", "Breakout-MinAtar", _ALL, (1000, 250), (750, 100), cpu_seeds=(1, 8),
         num_envs=4, hidden=(128,), channels=16, warm_up=1000, target_period=250,
         batch_size=32, buffer_size=100_000,
     ),
     "ppo": Workload("ppo", "CartPole-v1", _ALL, (300, 16), (40, 16), num_envs=4, rollout=128),
     "gru-narrow": Workload(
-        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1, 8),
+        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1,),
         num_envs=4, rollout=128, hidden=(128,), memory=128,
     ),
     "gru-wide": Workload(
-        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1, 8),
+        "ppo", "CartPole-v1", ("memorax",), (16, 4), (10, 4), cpu_seeds=(1,),
         num_envs=64, rollout=32, hidden=(64,), memory=64,
     ),
     "pqn": Workload(
@@ -108,18 +114,18 @@ WORKLOADS = {
         hidden=(256, 256), batch_size=256, warm_up=100,
     ),
     "dyna_q-50": Workload(
-        "dyna_q", "DynaMaze-textbook", ("plain_numpy",), (1000, 1000), (500, 500),
+        "dyna_q", "DynaMaze-textbook", _NUMPY, (1000, 1000), (500, 500),
         planning_steps=50, **_SWEEP,
     ),
     "dyna_q-5": Workload(
-        "dyna_q", "DynaMaze-textbook", ("plain_numpy",), (3000, 3000), (2000, 2000),
+        "dyna_q", "DynaMaze-textbook", _NUMPY, (3000, 3000), (2000, 2000),
         planning_steps=5, **_SWEEP,
     ),
     "q_learning": Workload(
-        "q_learning", "DynaMaze-textbook", ("plain_numpy",), (8000, 8000), (5000, 5000), **_SWEEP,
+        "q_learning", "DynaMaze-textbook", _NUMPY, (8000, 8000), (5000, 5000), **_SWEEP,
     ),
     "sarsa": Workload(
-        "sarsa", "MountainCar-v0", ("plain_numpy",), (4000, 4000), (4000, 4000), **_SWEEP,
+        "sarsa", "MountainCar-v0", _NUMPY, (4000, 4000), (4000, 4000), **_SWEEP,
     ),
 }
 # fmt: on

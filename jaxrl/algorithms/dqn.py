@@ -181,8 +181,7 @@ def td_targets(state: State, batch: Transition, config: Config) -> jax.Array:
     valuer = jnp.flip(frozen, -3) if config.target == "two_estimators" else frozen  # by the other
     next_value = rules.double_q_value(chooser, valuer)
     if config.target == "clipped":  # the lower of the two, for both
-        other = jnp.flip(next_value, -2)
-        next_value = jnp.where(head.mean(other) < head.mean(next_value), other, next_value)
+        next_value = head.lower(next_value, jnp.flip(next_value, -2))
     return head.backup(next_value, batch.reward, batch.discount(config.gamma))
 
 
@@ -258,8 +257,7 @@ def _stepped(state: State, grads: PyTree, config: Config, batch: Transition | No
 
 
 def _network(spec: Spec, config: Config) -> QNetwork:
-    atoms = () if config.head == "scalar" else (config.atoms,)
-    return QNetwork(torso(spec, config), spec, config.dueling, atoms)
+    return QNetwork(torso(spec, config), spec, config.dueling, config.atom_axes)
 
 
 def _noised(key: jax.Array, params: PyTree, config: Config, amount: Any = 1.0) -> PyTree:

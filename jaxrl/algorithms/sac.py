@@ -16,6 +16,7 @@ from jaxrl import rules
 from jaxrl.algorithms.parts import twin_critics
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
 from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, example
+from jaxrl.algorithms.parts.q_heads import with_range
 from jaxrl.algorithms.parts.twin_critics import Critics, Fit, TwinConfig
 from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
 from jaxrl.core.arguments import explains_misuse
@@ -29,6 +30,7 @@ from jaxrl.networks.normalization import Moments, reward_moments, with_scaled_re
 from jaxrl.networks.optimizers import Learner
 from jaxrl.networks.variables import apply
 from jaxrl.rules.distributions import Gaussian, choose
+from jaxrl.xla.control import when
 
 __all__ = [
     "Config",
@@ -53,6 +55,10 @@ class Config(TwinConfig):
 
     initial_temperature: float = setting(1.0, doc="The first weight α of entropy.", low=1e-12)
     target_entropy: float = setting(-1.0, doc="The entropy to hold, for each action dimension.")
+    policy_delay: int = setting(1, doc="Critic updates for each of the actor.", low=1, static=True)
+
+    def wiring(self) -> tuple[tuple[str, str], ...]:
+        return (*super().wiring(), ("policy_delay above 1", str(self.policy_delay > 1)))
 
 
 class State(TrainState):
@@ -66,10 +72,11 @@ class State(TrainState):
     updates: jax.Array
     spec: Spec = struct.field(pytree_node=False)
     reward_moments: Moments | None = None
+    latest: tuple[jax.Array, jax.Array] | None = None  # a delayed actor's last loss and entropy
 
 
 class Metrics(NamedTuple):
-    """`loss` is the critics' mean squared error, and `gradient_norm` is theirs too."""
+    """`loss` and `gradient_norm` are the critics'. The actor's figures are from its last step."""
 
     loss: jax.Array
     q_value: jax.Array
@@ -94,6 +101,7 @@ def init(key: jax.Array, spec: Spec, config: Config) -> State:
         jnp.int32(0),
         spec,
         reward_moments(config),
+        (jnp.float32(0), jnp.float32(0)) if config.policy_delay > 1 else None,
     )
 
 
@@ -122,9 +130,9 @@ def act(
 def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -> jax.Array:
     """What both critics should predict."""
     action, log_prob = sample(key, state.policy.params, state.spec, batch.next_obs, config)
-    q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config).min(0)
-    soft_value = q - jnp.exp(state.log_temperature.params) * log_prob
-    return rules.td_target(batch.reward, batch.discount(config.gamma), soft_value)
+    bonus = -batch.discount(config.gamma) * jnp.exp(state.log_temperature.params) * log_prob
+    soft = batch.replace(reward=batch.reward + bonus)
+    return twin_critics.backup(state.critics, state.spec, soft, action, config)
 
 
 def policy_loss(
@@ -132,6 +140,7 @@ def policy_loss(
 ) -> tuple[jax.Array, jax.Array]:
     """The mean of `α log π(a | s) - min Q(s, a)`, and the policy's entropy."""
     action, log_prob = sample(key, params, state.spec, batch.obs, config)
+    config = with_range(config, state.critics.bound)
     q = twin_critics.values(state.critics.online.params, state.spec, batch.obs, action, config)
     cost = jnp.exp(state.log_temperature.params) * log_prob - q.min(0)
     return jnp.mean(batch.weights * cost), -log_prob.mean()
@@ -148,11 +157,14 @@ def update(
     critic_loss: Callable[..., Any] = critic_loss,
     policy_loss: Callable[..., Any] = policy_loss,
 ) -> tuple[State, Metrics]:
-    """One step for the critics, the actor and the temperature, on a `[batch, ...]`."""
+    """One step for the critics on a `[batch, ...]`, and for the actor and α if they are due."""
     check_batch(batch, state.spec, "batch")
     state, batch = with_scaled_rewards(state, batch, config.gamma)
     (target_key, policy_key), step = jax.random.split(key), config.step_at(state.updates)
     critic_key, actor_key = jax.random.split(jax.random.fold_in(key, 2))  # for dropout
+    temperature, size = jnp.exp(state.log_temperature.params), state.spec.bounded_actions.width
+    most_bonus = temperature * size * jnp.maximum(math.log(2), -config.target_entropy)
+    state = state.replace(critics=twin_critics.fitted(state.critics, batch, config, most_bonus))
     target = td_target(target_key, state, batch, config)
     critics, fit = twin_critics.learn(
         critic_key, state.critics, state.spec, batch, target, config, step, critic_loss
@@ -163,20 +175,22 @@ def update(
         cost, entropy = policy_loss(params, policy_key, state, batch, config)
         return cost, (cost, entropy)
 
-    policy, (cost, entropy), _ = optimizers.descend(
-        actor_key, state.policy, objective, config, step
+    def improve_actor() -> tuple[Learner, Learner, Any]:
+        policy, (cost, entropy), _ = optimizers.descend(
+            actor_key, state.policy, objective, config, step
+        )
+        # The gradient of `log α * (entropy - target)`: α falls while there is entropy to spare.
+        spare = entropy - config.target_entropy * size
+        return policy, optimizers.step(state.log_temperature, spare, config, step), (cost, entropy)
+
+    due = state.latest is None or state.updates % config.policy_delay == 0
+    policy, log_temperature, (cost, entropy) = when(
+        due, improve_actor, (state.policy, state.log_temperature, state.latest)
     )
-    # The gradient of `log α * (entropy - target)`: α falls while there is entropy to spare.
-    spare = entropy - config.target_entropy * math.prod(state.spec.action.shape)
-    own = {
-        "policy_loss": cost,
-        "entropy": entropy,
-        "temperature": jnp.exp(state.log_temperature.params),
-    }
+    own = {"policy_loss": cost, "entropy": entropy, "temperature": temperature}
     metrics = Metrics(**fit._asdict(), **own) if isinstance(fit, Fit) else with_metrics(fit, **own)
-    log_temperature = optimizers.step(state.log_temperature, spare, config, step)
     state = state.replace(policy=policy, log_temperature=log_temperature, updates=state.updates + 1)
-    return state, metrics
+    return state.replace(latest=state.latest and (cost, entropy)), metrics
 
 
 def _network(spec: Spec, config: Config) -> Head:

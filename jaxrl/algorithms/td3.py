@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxrl import rules
 from jaxrl.algorithms.parts import twin_critics
 from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, example
+from jaxrl.algorithms.parts.q_heads import with_range
 from jaxrl.algorithms.parts.twin_critics import Critics, TwinConfig
 from jaxrl.algorithms.parts.twin_critics import Fit as Metrics
 from jaxrl.algorithms.parts.twin_critics import loss as critic_loss
@@ -116,8 +116,7 @@ def td_target(key: jax.Array, state: State, batch: Transition, config: Config) -
     noise = config.smoothing_std * jax.random.normal(key, batch.action.shape)
     noise = jnp.clip(noise, -config.smoothing_clip, config.smoothing_clip)
     action = actions(state.target_policy, state.spec, batch.next_obs, config, noise)
-    q = twin_critics.values(state.critics.target, state.spec, batch.next_obs, action, config)
-    return rules.td_target(batch.reward, batch.discount(config.gamma), q.min(0))
+    return twin_critics.backup(state.critics, state.spec, batch, action, config)
 
 
 def policy_loss(params: PyTree, state: State, batch: Transition, config: Config) -> jax.Array:
@@ -139,6 +138,7 @@ def update(
     """One step for the critics on a `[batch, ...]`, and one for the actor if it is due."""
     check_batch(batch, state.spec, "batch")
     state, batch = with_scaled_rewards(state, batch, config.gamma)
+    state = state.replace(critics=twin_critics.fitted(state.critics, batch, config))
     critic_key, actor_key = jax.random.split(jax.random.fold_in(key, 2))  # for dropout
     step, target = config.step_at(state.updates), td_target(key, state, batch, config)
     critics, metrics = twin_critics.learn(
@@ -168,7 +168,8 @@ def _network(spec: Spec, config: Config) -> Head:
 
 def _first_q(params: PyTree, state: State, obs: PyTree, config: Config) -> jax.Array:
     action = actions(params, state.spec, obs, config)
-    return twin_critics.values(state.critics.online.params[:1], state.spec, obs, action, config)[0]
+    first, config = state.critics.online.params[:1], with_range(config, state.critics.bound)
+    return twin_critics.values(first, state.spec, obs, action, config)[0]
 
 
 ALGORITHM = Algorithm("td3", Config, init, act, update, value, priority="td_error")

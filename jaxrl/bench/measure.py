@@ -1,6 +1,7 @@
 """The measurements. Each is warmed up, waits for the device, and is repeated."""
 
 import dataclasses
+import itertools
 import platform
 import re
 import statistics
@@ -24,10 +25,10 @@ from jaxrl.runtime.progress import Progress
 from jaxrl.storage import folder
 from jaxrl.xla.compiling import jit
 
-FORMAT = 1
+FORMAT = 2
 SOLVED = 475  # CartPole's threshold
 ENV_COUNTS = (1, 64, 4_096)
-PHASES = ("stepping", "acting", "replay", "update")
+PHASES = ("stepping", "acting", "replay", "update")  # a rollout's storage counts as replay
 
 Spread = dict[str, float]
 
@@ -37,7 +38,6 @@ def measure(
 ) -> dict[str, Any]:
     """The whole report. `scale` multiplies the length of each timed run."""
     cores = placement.workers()
-    seed_counts = sorted({1, cores, 4 * cores}) if placement.on_cpu() else [1, 128, 2_048]
     report: dict[str, Any] = {
         "format": FORMAT,
         **folder.machine(),
@@ -51,6 +51,7 @@ def measure(
     for name in names:
         work = WORKLOADS[name]
         work = work._replace(iterations=max(1, int(work.iterations * scale)))
+        seed_counts = sorted({1, cores, 4 * cores}) if placement.on_cpu() else work.gpu_seeds
         rows = [(work, seeds) for seeds in seed_counts]
         if name == "cartpole":
             rows += [(work.with_envs(count), 1) for count in ENV_COUNTS]
@@ -71,23 +72,33 @@ def processor() -> str:
 
 
 def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
-    """Speed and memory through `train`."""
-    config = work.config
+    """Speed and memory through `train`, once each run has started and warmed up."""
     # An accelerator's run takes longer with more seeds, so it is shortened to match.
     shorter = 1 if placement.on_cpu() else max(1, seeds // 256)
-    steps = config.learning_starts + config.num_envs * (work.iterations // shorter + 1)
-    plan = make_plan(work.env, config, seeds, steps=steps, eval_episodes=0)
-    first, *timed = (single.start(plan, None, False, None) for _ in range(1 + repeats))
-    placed, updates = placement.place(plan, plan.members), int(first.runs["updates"].sum())
-    update_rates = [updates / result.run_seconds for result in timed]
-    flops = matrix_flops(plan.setups[0].task.spec, config)
+    setup = make_setup(make_task(work.env), work.config)
+    pace = setup.pace
+    steps = pace.warm_up + pace.steps * (work.iterations // shorter + 2)
+    plan = make_plan(work.env, work.config, seeds, steps=steps, eval_episodes=0)
+
+    def steady_speed() -> tuple[float, float]:
+        marks: list[tuple[float, Progress]] = []
+        result = single.start(
+            plan, None, False, lambda now: marks.append((time.perf_counter(), now))
+        )
+        pairs = [pair for pair in itertools.pairwise(marks) if not pair[0][1].finished]
+        taken = sum(after.steps_done - before.steps_done for (_, before), (_, after) in pairs)
+        return taken / sum(end - start for (start, _), (end, _) in pairs), result.compile_seconds
+
+    (_, compile_seconds), *timed = (steady_speed() for _ in range(1 + repeats))
+    iterations = [speed / pace.steps for speed, _ in timed]
+    placed = placement.place(plan, plan.members)
     return {
         "seeds": seeds,
-        "num_envs": config.num_envs,
-        "compile_seconds": first.compile_seconds,
-        "steps_per_second": _spread([result.steps_per_second for result in timed]),
-        "updates_per_second": _spread(update_rates),
-        "flops": flops * statistics.median(update_rates),
+        "num_envs": work.config.num_envs,
+        "compile_seconds": compile_seconds,
+        "steps_per_second": _spread([speed for speed, _ in timed]),
+        "updates_per_second": _spread([x * work.config.updates_per_call for x in iterations]),
+        "flops": matrix_flops(setup.task.spec, work.config) * statistics.median(iterations),
         "peak_bytes": placed.programs[0].peak_bytes() * -(-placed.wave_runs // placed.width),
     }
 
@@ -111,7 +122,7 @@ def phases(work: Workload, repeats: int) -> dict[str, float]:
         {"update": read},
         {},
     ]
-    steps = work.config.learning_starts + work.config.num_envs * work.iterations
+    steps = setup.pace.warm_up + setup.pace.steps * work.iterations
     carry = jax.jit(Run(setup, steps).init)(programs.seed_key(0))
     totals = [0.0]
     for functions in stand_ins:

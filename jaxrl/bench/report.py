@@ -19,7 +19,9 @@ def read(path: str | Path) -> Report:
     """A report that `jaxrl bench --out` saved."""
     try:
         report = json.loads(Path(path).read_text("utf-8-sig"))
-        if report["format"] != FORMAT:
+        if report["format"] == 1:
+            report = _without_warm_up(report)
+        elif report["format"] != FORMAT:
             raise ValueError(f"it has format {report['format']}, and this jaxrl reads {FORMAT}")
         describe(report)
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
@@ -100,6 +102,14 @@ def draw(report: Report) -> Figure:
     return figure
 
 
+def _without_warm_up(report: Report) -> Report:
+    """Format 1 counted the warm-up's steps. Each of its updates followed one step of each env."""
+    for row in report["throughput"]:
+        rates = row["updates_per_second"]
+        row["steps_per_second"] = {name: row["num_envs"] * x for name, x in rates.items()}
+    return report
+
+
 def _throughput(report: Report) -> pd.DataFrame:
     return pd.DataFrame(
         {key: row[key] for key in KEYS} | row["steps_per_second"] for row in report["throughput"]
@@ -112,7 +122,10 @@ def _microseconds(report: Report) -> pd.DataFrame:
 
 def _title(report: Report) -> str:
     units = "cores" if report["backend"] == "cpu" else "devices"
-    return f"{report['device']}, {report['workers']} {units}, jax {report['versions']['jax']}"
+    timed = ", with each run's start in its time" if report["format"] == 1 else ""
+    return (
+        f"{report['device']}, {report['workers']} {units}, jax {report['versions']['jax']}{timed}"
+    )
 
 
 def _relative(spread: dict[str, float]) -> str:

@@ -111,8 +111,10 @@ def _parser() -> Parser:
     add_reference_flag(compare)
     compare.add_argument("--json", action="store_true", help="Print the rows as JSON.")
 
-    bench = command("bench", "Time standard workloads on this device, in about a minute.")
-    bench.add_argument("workloads", nargs="*", help="cartpole or minatar (default: both).")
+    bench = command("bench", "Time standard workloads on this device, in under two minutes.")
+    bench.add_argument(
+        "workloads", nargs="*", help="cartpole, minatar, atari or ppo (default: all)."
+    )
     bench.add_argument(
         "--out", default="bench.json", help="The report, with its picture beside it."
     )

@@ -137,6 +137,8 @@ class Box:
             show them to be small counts, and otherwise 1.
         inward: How far inside its bound a policy starts, where an action has only one.
         channels_first: An image leads with its channels, or with its stacked frames.
+        frames: How many consecutive frames it stacks along those channels, oldest first. Replay
+            stores each once.
     """
 
     low: Any
@@ -146,6 +148,7 @@ class Box:
     scale: float
     inward: float
     channels_first: bool
+    frames: int
 
     def __init__(
         self,
@@ -156,6 +159,7 @@ class Box:
         scale: float | None = None,
         inward: float = 1,
         channels_first: bool = False,
+        frames: int = 1,
     ) -> None:
         if not np.iterable(shape):
             raise InputError(f"A Box's shape is a tuple, such as (4,), not {shape!r}.")
@@ -174,6 +178,9 @@ class Box:
         vars(self).update(
             scale=default if scale is None else scale, inward=inward, channels_first=channels_first
         )
+        vars(self).update(frames=checked_number("A Box's frames", frames, int, low=1))
+        if (shape or (1,))[0 if channels_first else -1] % self.frames:
+            raise InputError(f"The channels of a Box of shape {shape} are not {frames} frames.")
 
     @property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:

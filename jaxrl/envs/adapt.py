@@ -56,7 +56,7 @@ def make_task(env: Env) -> Environment:
         raise InputError(f"params are not this environment's: {error}. See make_env.") from error
     obs = declared.observation_space(declared_obs, obs, _is_binary(raw))
     task = Task(known, Spec(obs, fitting_actions(obs, action), known_states(raw, known)), raw)
-    task = _with_true_byte_ranges(task)
+    task = _with_stacked_frames(_with_true_byte_ranges(task))
     _refuse_inherited_limit(task)
     _refuse_unwrapped_final_observation(task)
     return task if known is params else task.with_params(params)
@@ -148,6 +148,14 @@ def _with_true_byte_ranges(task: Task) -> Task:
         return task
     step = _first_step(task)[1]
     obs = jax.tree.map(checked, task.spec.obs, step.obs, step.next_obs)
+    return task.replace(spec=dataclasses.replace(task.spec, obs=obs))
+
+
+def _with_stacked_frames(task: Task) -> Task:
+    shown = next((x for x in layers(task.env) if type(x) not in TRANSPARENT), None)
+    if not isinstance(shown, FrameStack):
+        return task
+    obs = dataclasses.replace(task.spec.obs, frames=shown.frames)
     return task.replace(spec=dataclasses.replace(task.spec, obs=obs))
 
 

@@ -66,7 +66,13 @@ def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
             )
     if manifest["first_format"] > 1:
         return plan
-    setups = [x.replace(task=migrations.with_spaces_as_read(x.task)) for x in plan.setups]
+    setups = [
+        x.replace(
+            task=migrations.with_spaces_as_read(x.task),
+            config=migrations.with_whole_observations(x.config),
+        )
+        for x in plan.setups
+    ]
     return dataclasses.replace(plan, setups=setups)
 
 

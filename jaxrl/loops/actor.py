@@ -9,7 +9,7 @@ from jaxrl.core.memory import Memory
 from jaxrl.core.spaces import PyTree
 from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
-from jaxrl.loops.carry import Setup
+from jaxrl.loops.carry import ACTIONS, Carry, Setup, stream
 from jaxrl.xla.spreading import spread
 
 Choice = tuple[PyTree, PyTree]  # actions, and the `extras` that came with them
@@ -75,3 +75,11 @@ class Actor(NamedTuple):
 def seen(envs: Envs) -> PyTree:
     """What the agent acts on."""
     return envs.obs if envs.memory is None else envs.memory.seeing(envs.obs)
+
+
+def explorer(carry: Carry, setup: Setup, step: Any) -> Actor:
+    """A run's actor at an environment step. Within a `noise_period`, its key stays the same."""
+    config, held = setup.config, None
+    if config.noise_period is not None:
+        held = stream(carry.key, ACTIONS, step // config.num_envs // config.noise_period)
+    return Actor(setup, carry.state, noise_key=held)

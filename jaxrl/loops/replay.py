@@ -11,7 +11,7 @@ from jaxrl import replay
 from jaxrl.algorithms.parts.configs import ReplayConfig
 from jaxrl.core.environment import Episodes
 from jaxrl.errors import InputError
-from jaxrl.loops.actor import Actor, seen
+from jaxrl.loops.actor import Actor, explorer, seen
 from jaxrl.loops.carry import Carry, Loop, Pace, Report, Setup, count, episode_sums, learn
 from jaxrl.loops.log import SAMPLES
 from jaxrl.networks.optimizers import OptimizerConfig, measuring_if
@@ -53,6 +53,7 @@ def start(key: jax.Array, carry: Carry, setup: Setup) -> Carry:
         extras,
         config.prioritized,
         envs.memory,
+        config.share_frames,
     )
     rounds = pace(setup).warm_up // config.num_envs
     return times(rounds, warm_up, record, carry.replace(memory=ring))
@@ -85,9 +86,9 @@ def iterate(key: jax.Array, carry: Carry, setup: Setup) -> tuple[Carry, Report]:
 
 
 def _collect(key: jax.Array, carry: Carry, setup: Setup, step: Any) -> tuple[Carry, Episodes]:
-    envs, transition, episodes = Actor(setup, carry.state).step(key, carry.envs, step)
+    envs, transition, episodes = explorer(carry, setup, step).step(key, carry.envs, step)
     ring = replay.add(carry.memory, gathered(transition))
-    ring = ring.replace(table=spread(ring.table))
+    ring = ring.replace(table=spread(ring.table), stores=spread(ring.stores))
     return carry.replace(envs=envs, memory=ring), episodes
 
 

@@ -188,7 +188,7 @@ def advance_to(setup: Setup, carry: Carry, log: Log, start: Any, stop: Any) -> t
     iteration, step = shared((carry.iteration, carry.step))
     carry = carry.replace(iteration=iteration, step=step)
     if isinstance(ring := carry.memory, Ring):
-        cursor, filled = shared((ring.cursor, ring.filled))
+        cursor, filled = shared(ring.cursor), ring.filled if ring.stores else shared(ring.filled)
         carry = carry.replace(memory=ring.replace(cursor=cursor, filled=filled))
     return advance(setup, carry, log, setup.iterations(stop) - setup.iterations(start))
 

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.networks.layers import Dense, fast_product, kept_on_cpu
+from jaxrl.networks.layers import Dense
 from jaxrl.xla.control import once, recurrence
+from jaxrl.xla.products import fast_product, kept_on_cpu
 
 Hidden = tuple[jax.Array, ...]
 Gates = Callable[[Hidden, jax.Array, jax.Array], Hidden]

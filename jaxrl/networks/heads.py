@@ -1,5 +1,6 @@
 """Policies and critics: output layers on top of any torso."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -61,10 +62,14 @@ class Policy(nn.Module):
 
 
 class ActionValue(nn.Module):
-    """`Q(s, a)` for given actions. All but a single discrete one join the torso's input."""
+    """`Q(s, a)` for given actions. All but a single discrete one join the torso's input.
+
+    Any axis of `atoms` comes before the batch's.
+    """
 
     torso: nn.Module
     spec: Spec
+    atoms: tuple[int, ...] = ()
 
     @nn.compact
     def __call__(self, inputs: PyTree, action: PyTree) -> jax.Array:
@@ -80,4 +85,5 @@ class ActionValue(nn.Module):
         joined: PyTree = {"obs": inputs, "action": unit_action}
         if is_vector:
             joined = flatten([inputs, unit_action])
-        return Dense(1, name="out")(features_of(self.torso, joined))[:, 0]
+        output = Dense(math.prod(self.atoms), name="out")(features_of(self.torso, joined))
+        return output.T.reshape(*self.atoms, -1)

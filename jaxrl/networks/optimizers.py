@@ -46,6 +46,9 @@ class OptimizerConfig(Settings):
     rate_after_decay: float = setting(
         0.1, doc="The share of it with which any training past decay_steps goes on.", low=0, high=1
     )
+    weight_decay: float | None = setting(
+        None, doc="Each step shrinks weight matrices by this times the learning rate.", low=0
+    )
     max_grad_norm: float | None = setting(
         10.0, doc="Gradients are scaled down to this global norm; none for no clipping.", low=1e-12
     )
@@ -58,6 +61,11 @@ class OptimizerConfig(Settings):
         return jnp.where(step < self.decay_steps, falling, self.rate_after_decay)
 
     @property
+    def rate(self) -> Any:
+        """`learning_rate`, which the classic value methods may leave unset."""
+        return DEFAULT_RATE if self.learning_rate is None else self.learning_rate
+
+    @property
     def has_own_rate(self) -> bool:
         """Whether the optimizer came ready-made, with a rate that cannot be read."""
         return isinstance(self.optimizer, optax.GradientTransformation)
@@ -65,6 +73,8 @@ class OptimizerConfig(Settings):
     def validate(self) -> None:
         super().validate()
         if self.has_own_rate:
+            if self.weight_decay is not None:
+                raise InputError("weight_decay needs the learning rate. Put it in your optimizer.")
             rate = self.learning_rate
             if is_traced(rate) or np.any(rate != type(self).learning_rate):
                 raise InputError(
@@ -100,6 +110,9 @@ def step(
         scale = config.max_grad_norm / jnp.sqrt(jnp.maximum(squared_norm, config.max_grad_norm**2))
         grads = optax.tree.scale(scale, grads)
     updates, opt_state = _transformation(config).update(grads, opt_state, params)
+    if config.weight_decay is not None:  # apart from the gradient, as in AdamW
+        shrink = config.rate * config.weight_decay
+        updates = jax.tree.map(lambda u, x: u - shrink * x if x.ndim > 1 else u, updates, params)
     rate_scale *= config.decay(env_step)
     return Learner(
         with_weights(learner.params, optax.tree.add_scale(params, rate_scale, updates)), opt_state
@@ -141,11 +154,8 @@ def norm(grads: PyTree, config: OptimizerConfig) -> jax.Array:
 def _transformation(config: OptimizerConfig) -> optax.GradientTransformation:
     if isinstance(config.optimizer, optax.GradientTransformation):
         return config.optimizer
-    # The classic value methods leave both unset, since their defaults depend on the network.
-    build, rate = config.optimizer or "adam", config.learning_rate
-    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(
-        DEFAULT_RATE if rate is None else rate
-    )
+    build = config.optimizer or "adam"  # the classic value methods leave it unset
+    built = (OPTIMIZERS[build] if isinstance(build, str) else build)(config.rate)
     if not isinstance(built, optax.GradientTransformation):
         raise InputError("optimizer must make an optax transformation. Put a schedule inside one.")
     return built

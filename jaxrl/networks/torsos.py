@@ -14,8 +14,9 @@ from jaxrl.core.memory import bare
 from jaxrl.core.settings import checked_flag, checked_number
 from jaxrl.core.spaces import Box, PyTree
 from jaxrl.errors import InputError, unknown
-from jaxrl.networks.layers import Conv, Dense, kept_on_cpu, relu
+from jaxrl.networks.layers import Conv, Dense, LayerNorm, relu
 from jaxrl.xla.platforms import precise_products
+from jaxrl.xla.products import stored
 
 Activation = Literal["relu", "tanh", "silu", "elu"]
 ACTIVATIONS = {"relu": relu, "tanh": nn.tanh, "silu": nn.silu, "elu": nn.elu}
@@ -82,14 +83,14 @@ class ConvNet(nn.Module):
 
     @nn.nowrap
     def _convolve(self, image: jax.Array) -> jax.Array:
-        x = kept_on_cpu(image.reshape(*image.shape[:3], -1).transpose(3, 1, 2, 0))
+        x = image.reshape(*image.shape[:3], -1)
         layers: Any = (self.channels, self.kernel, self.stride)
         for channels, kernel, stride in zip(*layers, strict=True):
             if kernel > min(x.shape[1:3]):
                 raise InputError(f"kernel {kernel} is larger than its {x.shape[1:3]} input.")
             x = Conv(channels, bfloat16=self.bfloat16, size=kernel, stride=stride)(x)
-            x = _activate(self, x.reshape(channels, -1), axis=0).reshape(x.shape)
-        return kept_on_cpu(x.transpose(1, 2, 0, 3)).reshape(-1, len(image)).T
+            x = stored(_activate(self, x.reshape(-1, channels))).reshape(x.shape)
+        return x
 
 
 class Remembering(nn.Module):
@@ -149,9 +150,9 @@ def default_network(spaces: PyTree, layer_norm: bool = False) -> nn.Module:
     return ConvNet((16, 32), kernel=(8, 4), hidden=(256,), stride=(4, 2), layer_norm=layer_norm)
 
 
-def _activate(network: MLP | ConvNet, x: jax.Array, axis: int = -1) -> jax.Array:
+def _activate(network: MLP | ConvNet, x: jax.Array) -> jax.Array:
     if network.layer_norm:
-        x = nn.LayerNorm(reduction_axes=axis, feature_axes=axis)(x)
+        x = LayerNorm()(x)
     return ACTIVATIONS[network.activation](x)
 
 

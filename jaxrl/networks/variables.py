@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl.core.spaces import PyTree
+from jaxrl.xla.graph import rewritten
+from jaxrl.xla.platforms import by_platform
+from jaxrl.xla.products import CPU_CONVOLUTIONS
 
 NOISE_SCALES = "noise_scales"
 WEIGHTS = ("params", NOISE_SCALES)
@@ -35,9 +38,15 @@ def apply(network: nn.Module, variables: PyTree, *arguments: Any, **options: Any
     if training:
         training.key, dropout, any_other = jax.random.split(training.key, 3)
         rngs = {"dropout": dropout, "params": any_other}
-    output, moved = network.apply(
-        {**weights_of(variables), **others}, *arguments, rngs=rngs, mutable=list(others), **options
-    )
+
+    def call() -> Any:
+        own = {**weights_of(variables), **others}
+        return network.apply(own, *arguments, rngs=rngs, mutable=list(others), **options)
+
+    if any(x.ndim > 2 for x in jax.tree.leaves(weights_of(variables))):  # a user's convolutions
+        output, moved = by_platform(lambda: rewritten(call, CPU_CONVOLUTIONS), call)
+    else:
+        output, moved = call()
     if training and others:
         training.others = moved
     return output

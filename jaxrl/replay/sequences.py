@@ -16,7 +16,7 @@ PEAK_SHARE = 0.9
 def sample_sequences(key: jax.Array, ring: Ring, batch_size: int, length: int) -> Transition:
     """`[length, batch]` steps, drawn uniformly. A sequence may cross the ends of episodes."""
     starts = jax.random.randint(key, (batch_size,), 0, (ring.filled - length + 1) * ring.num_envs)
-    oldest = (ring.cursor - ring.filled) * ring.num_envs
+    oldest = ring.oldest * ring.num_envs
     return take_sequences(ring, (oldest + starts) % (ring.rows * ring.num_envs), length)
 
 
@@ -26,7 +26,7 @@ def take_sequences(ring: Ring, index: jax.Array, length: int) -> Transition:
     length = checked_number("length", length, int, low=1)
     if length > (ring.rows if is_traced(ring.filled) else int(ring.filled)):
         raise InputError(f"The ring does not hold {length} steps of each environment.")
-    oldest, (row, env) = ring.cursor - ring.filled, jnp.divmod(index, ring.num_envs)
+    oldest, (row, env) = ring.oldest, jnp.divmod(index, ring.num_envs)
     first = oldest + jnp.minimum((row - oldest) % ring.rows, ring.filled - length)
     rows = (first + jnp.arange(length)[:, None]) % ring.rows
     steps = take(ring, (rows * ring.num_envs + env).ravel())

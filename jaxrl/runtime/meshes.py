@@ -49,7 +49,10 @@ def platform(target: Target) -> str:
 
 def split_parts(carry: Carry) -> Any:
     """Those of which each device holds a share: the environments, and the ring's transitions."""
-    return carry.envs, carry.memory.table if isinstance(carry.memory, Ring) else None
+    ring = carry.memory
+    return carry.envs, {"table": ring.table, "stores": ring.stores} if isinstance(
+        ring, Ring
+    ) else {}
 
 
 def shardings(target: Target, tree: Any) -> Any:
@@ -64,9 +67,9 @@ def shardings(target: Target, tree: Any) -> Any:
         whole = all_of(part)
         if not isinstance(part, Carry):
             return whole
-        envs, table = all_of(split_parts(part), None, AXIS)
+        envs, ring = all_of(split_parts(part), None, AXIS)
         return whole.replace(
-            envs=envs, memory=whole.memory.replace(table=table) if table else whole.memory
+            envs=envs, memory=whole.memory.replace(**ring) if ring else whole.memory
         )
 
     return jax.tree.map(of, tree, is_leaf=lambda x: isinstance(x, Carry))

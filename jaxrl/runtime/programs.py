@@ -22,9 +22,6 @@ from jaxrl.xla import kernels, spreading
 from jaxrl.xla.compiling import jit
 from jaxrl.xla.platforms import tracing_for
 
-# With a layer this large, handing operations to a spare core gains more than it costs.
-LARGE_LAYER = 2**16
-OVERLAPPING = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"}
 COPIED_BYTES = 2**26
 
 
@@ -120,8 +117,6 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     carry, log = _layout(setup_signature, shape, platform := meshes.platform(device))
     mesh = device if isinstance(device, jax.sharding.Mesh) else None
     on_cpu, is_outside = platform == "cpu", setup.task.is_outside
-    is_large = any(x.size >= LARGE_LAYER for x in jax.tree.leaves(carry.state))
-    tuned = OVERLAPPING if on_cpu and is_large else {}
     # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
     is_copied = on_cpu and not kernels.KEEPS_DONATION and width * nbytes(carry) <= COPIED_BYTES
 
@@ -139,7 +134,6 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         mapped = jit(
             runs,
             donate_argnums=() if is_copied else donate,
-            compiler_options=tuned,
             join_kernels=shape.join_kernels and not mesh,
             **({"out_shardings": meshes.shardings(device, gives)} if mesh and gives else {}),
         )

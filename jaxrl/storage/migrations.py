@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl.algorithms.parts.configs import ReplayConfig
 from jaxrl.core.spaces import Box, Discrete, Space, zeros
 from jaxrl.envs import declared
 from jaxrl.envs.task import Task
@@ -103,6 +104,11 @@ def with_saved_range(config: Any, saved: dict[str, Any]) -> Any:
     config = config.config if isinstance(config, Preset) else config
     unset = [x for x in ("value_min", "value_max") if getattr(config, x, 0) is None and x in saved]
     return config.replace(**{name: saved[name] for name in unset}) if unset else config
+
+
+def with_whole_observations(config: Any) -> Any:
+    """Replay shared no frames."""
+    return config.replace(share_frames=False) if isinstance(config, ReplayConfig) else config
 
 
 def with_spaces_as_read(task: Task) -> Task:

@@ -108,11 +108,15 @@ def join(module: str) -> str:
     @functools.cache
     def joinable(one: _Instruction) -> bool:
         inner = [x for name in called(one) for x in instructions(name)]
+        if '"outer_dimension_partitions":["' in one.rest:  # XLA splits it between cores
+            return False
         if one.opcode == "fusion":
             is_plain = all(x.opcode not in UNFUSABLE or x.is_vector_product for x in inner)
             is_small = one.size <= LARGE or inner[-1].opcode == "dynamic-update-slice"
             return is_plain and is_small and "kind=kCustom" not in one.rest
-        is_known = one.opcode in FREE | CONTROL | PLAIN or one.is_vector_product
+        if one.opcode in PLAIN:
+            return one.size <= LARGE
+        is_known = one.opcode in FREE | CONTROL or one.is_vector_product
         return is_known and all(map(joinable, inner))
 
     def launched(computation: str) -> Iterator[str]:

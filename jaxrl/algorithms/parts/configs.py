@@ -100,11 +100,24 @@ class EpsilonConfig(Settings):
         return jnp.where(greedy, 0.0, scheduled)
 
 
-class ReplayConfig(Config):
+class SteppingConfig(Config):
+    """For algorithms whose environments step on through the ends of episodes."""
+
+    noise_period: int | None = setting(
+        None, doc="Hold exploration noise for this many steps, to correlate it in time.", low=1
+    )
+
+
+class ReplayConfig(SteppingConfig):
     """For algorithms that learn from `[batch, ...]` samples of a replay ring."""
 
     batch_size: int = setting(64, doc="Transitions in a minibatch.", low=1, static=True)
     buffer_size: int = setting(100_000, doc="Transitions kept in replay.", low=1, static=True)
+    share_frames: bool = setting(
+        True,
+        doc="Store each frame of large observations once. Where episodes last under about 10 "
+        "steps, replay then keeps fewer than buffer_size.",
+    )
     replay_ratio: float = setting(
         0.125, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
     )
@@ -172,14 +185,11 @@ class SequenceConfig(ReplayConfig):
         return self.burn_in + self.sequence_length + self.n_step - 1 if self.is_recurrent else None
 
 
-class RolloutConfig(Config):
+class RolloutConfig(SteppingConfig):
     """For algorithms that learn from `[time, env, ...]` rollouts of their current policy."""
 
     rollout_length: int = setting(
         16, doc="Steps of each environment in a rollout.", low=1, static=True
-    )
-    noise_period: int | None = setting(
-        None, doc="Hold exploration noise for this many steps, to correlate it in time.", low=1
     )
 
     @property

@@ -12,7 +12,7 @@ from optax.schedules._inject import WrappedScheduleState  # of `inject_hyperpara
 
 from jaxrl.algorithms.parts.configs import Config, EpsilonConfig
 from jaxrl.core.spec import Spec
-from jaxrl.networks.optimizers import DEFAULT_RATE, OptimizerConfig
+from jaxrl.networks.optimizers import OptimizerConfig
 
 OPTAX_CLOCKS = optax.ScaleByScheduleState, WrappedScheduleState
 
@@ -55,8 +55,7 @@ def schedules(spec: Spec, config: Config, step: Any) -> dict[str, Any]:
     """The learning rate and ε at an environment step, where the config sets them."""
     values = {"epsilon": config.epsilon(step)} if isinstance(config, EpsilonConfig) else {}
     if isinstance(config, OptimizerConfig) and not config.has_own_rate:
-        rate = DEFAULT_RATE if config.learning_rate is None else config.learning_rate
-        values["learning_rate"] = rate * config.decay(step)
+        values["learning_rate"] = config.rate * config.decay(step)
     return values
 
 

@@ -4,7 +4,7 @@ A distribution's atoms lie along a leading axis, so indexing actions works alike
 """
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,11 @@ class HeadConfig(Settings):
     )
     value_max: float | None = setting(None, doc="For c51: the highest, likewise.")
 
+    @property
+    def atom_axes(self) -> tuple[int, ...]:
+        """The shape of one action's output."""
+        return () if self.head == "scalar" else (self.atoms,)
+
     def validate(self) -> None:
         super().validate()
         low, high = self.value_min, self.value_max
@@ -49,6 +54,9 @@ class HeadConfig(Settings):
             return
         if np.any(low >= high):
             raise InputError(f"value_min ({low}) must be below value_max ({high}).")
+
+
+H = TypeVar("H", bound=HeadConfig)
 
 
 def first_bound(config: HeadConfig) -> jax.Array | None:
@@ -74,6 +82,14 @@ def q_head(config: HeadConfig, bound: Any = None) -> "Scalar":
     return C51(config, low, high)
 
 
+def with_range(config: H, bound: jax.Array | None) -> H:
+    """`config` with a state's range of returns filled in, for functions that get no state."""
+    if bound is None:
+        return config
+    head: Any = q_head(config, bound)
+    return config.replace(value_min=head.low, value_max=head.high)
+
+
 def widened(bound: jax.Array, batch: Transition, gamma: Any) -> jax.Array:
     """A bound that also holds for every return that a batch's rewards allow.
 
@@ -93,6 +109,10 @@ class Scalar:
 
     def mean(self, output: jax.Array) -> jax.Array:
         return output
+
+    def lower(self, one: jax.Array, other: jax.Array) -> jax.Array:
+        """Sample by sample, the output with the lower mean."""
+        return jnp.where(self.mean(other) < self.mean(one), other, one)
 
     def backup(self, next_output: jax.Array, reward: Any, discount: Any) -> jax.Array:
         return rules.td_target(reward, discount, next_output)

@@ -24,7 +24,7 @@ def make(name: str, reward_clipping: bool = True, **arguments: Any) -> Hosted:
     settings, clips = PROTOCOL | arguments, checked_flag("reward_clipping", reward_clipping)
     limit = -(-settings["max_num_frames_per_episode"] // settings["frameskip"])
     maker = Maker(Atari(_games()[name], clips, tuple(settings.items())), takes_count=True)
-    return hosted(maker, f"ale/{name}", [settings, clips], time_limit=limit)
+    return hosted(maker, f"ale/{name}", [settings, clips], is_stacked=True, time_limit=limit)
 
 
 def _games() -> dict[str, str]:

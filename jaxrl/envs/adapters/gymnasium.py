@@ -84,7 +84,9 @@ def adapt(env: Any) -> Hosted:
     return hosted(Maker(env, takes_count), about=[env])
 
 
-def hosted(maker: Maker, name: str = "", about: Any = (), **more: Any) -> Hosted:
+def hosted(
+    maker: Maker, name: str = "", about: Any = (), is_stacked: bool = False, **more: Any
+) -> Hosted:
     """The task that `maker` makes, after a look at one of its environments."""
     with contextlib.closing(simulator(maker, 1)) as probe:
         env = probe.envs[0]
@@ -99,6 +101,8 @@ def hosted(maker: Maker, name: str = "", about: Any = (), **more: Any) -> Hosted
         )
         shapes = nested(probe.obs_space, _shape)
         obs = jax.tree.map(_with_layout, declared.observation_space(probe.obs_space, shapes, False))
+        if is_stacked or _is_stacked(each):
+            obs = jax.tree.map(_as_stack, obs)
         action = fitting_actions(obs, declared.action_space(probe.action_space))
     name = name or (f"gymnasium/{spec.id}" if spec else type(env.unwrapped).__name__)
     is_fixed = maker.is_lent or (probe.is_vector and not maker.takes_count)
@@ -156,3 +160,15 @@ def _with_layout(space: Any) -> Any:
     first, *sides = space.shape[:3]
     is_first = first < min(sides) and (sides[0] == sides[1] or min(sides) >= LARGE_SIDE)
     return Box(space.low, space.high, space.shape, space.dtype, channels_first=is_first)
+
+
+def _is_stacked(each: list[Any]) -> bool:
+    """Whether the last wrapper to change observations stacks frames."""
+    stack = gymnasium.wrappers.FrameStackObservation
+    changing = stack, gymnasium.ObservationWrapper, gymnasium.vector.VectorObservationWrapper
+    return isinstance(next((x for x in each if isinstance(x, changing)), None), stack)
+
+
+def _as_stack(space: Any) -> Any:
+    is_image = isinstance(space, Box) and space.channels_first
+    return dataclasses.replace(space, frames=space.shape[0]) if is_image else space
