@@ -210,8 +210,8 @@ def compare(rows: list[Row]) -> None:
 
 
 COLUMNS = (
-    "workload | seeds | contender | best way | steps/s | spread (runs) | compile s | updates | parameters | "
-    "over fastest peer | jaxrl_train over this"
+    "workload | seeds | contender | best way | steps/s | spread (runs) | compile s | updates | "
+    "parameters | over fastest peer | jaxrl_train over this"
 )
 HEADER = f"| {COLUMNS} |\n" + "|---" * len(COLUMNS.split("|")) + "|"
 

@@ -68,7 +68,7 @@ def vmapped(
 
         def run() -> tuple[float, Counts]:
             began = time.perf_counter()
-            state = list(pool.map(one, batches))[0]
+            state, *_ = pool.map(one, batches)
             seconds = time.perf_counter() - began
             return seconds, count(jax.tree.map(lambda x: x[0], state) if width > 1 else state)
 

@@ -21,6 +21,7 @@ from jaxrl.experiment import single
 from jaxrl.experiment.planning import make_plan
 from jaxrl.loops.run import Run, make_setup
 from jaxrl.runtime import placement, programs
+from jaxrl.runtime.plan import Plan
 from jaxrl.runtime.progress import Progress
 from jaxrl.storage import folder
 from jaxrl.xla.compiling import jit
@@ -75,22 +76,10 @@ def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
     """Speed and memory through `train`, once each run has started and warmed up."""
     # An accelerator's run takes longer with more seeds, so it is shortened to match.
     shorter = 1 if placement.on_cpu() else max(1, seeds // 256)
-    setup = make_setup(make_task(work.env), work.config)
-    pace = setup.pace
-    steps = pace.warm_up + pace.steps * (work.iterations // shorter + 2)
-    plan = make_plan(work.env, work.config, seeds, steps=steps, eval_episodes=0)
-
-    def steady_speed() -> tuple[float, float]:
-        marks: list[tuple[float, Progress]] = []
-        result = single.start(
-            plan, None, False, lambda now: marks.append((time.perf_counter(), now))
-        )
-        pairs = [pair for pair in itertools.pairwise(marks) if not pair[0][1].finished]
-        taken = sum(after.steps_done - before.steps_done for (_, before), (_, after) in pairs)
-        return taken / sum(end - start for (start, _), (end, _) in pairs), result.compile_seconds
-
-    (_, compile_seconds), *timed = (steady_speed() for _ in range(1 + repeats))
-    iterations = [speed / pace.steps for speed, _ in timed]
+    plan = planned(work._replace(iterations=work.iterations // shorter), seeds)
+    (_, compile_seconds), *timed = (steady_speed(plan) for _ in range(1 + repeats))
+    setup = plan.setups[0]
+    iterations = [speed / setup.pace.steps for speed, _ in timed]
     placed = placement.place(plan, plan.members)
     return {
         "seeds": seeds,
@@ -101,6 +90,22 @@ def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
         "flops": matrix_flops(setup.task.spec, work.config) * statistics.median(iterations),
         "peak_bytes": placed.programs[0].peak_bytes() * -(-placed.wave_runs // placed.width),
     }
+
+
+def planned(work: Workload, seeds: int) -> Plan:
+    """The workload's runs, with two more iterations, since the first is not timed."""
+    pace = make_setup(make_task(work.env), work.config).pace
+    steps = pace.warm_up + pace.steps * (work.iterations + 2)
+    return make_plan(work.env, work.config, seeds, steps=steps, eval_episodes=0)
+
+
+def steady_speed(plan: Plan) -> tuple[float, float]:
+    """Steps a second from each wave's first report to its last, and the seconds of compiling."""
+    marks: list[tuple[float, Progress]] = []
+    result = single.start(plan, None, False, lambda now: marks.append((time.perf_counter(), now)))
+    pairs = [pair for pair in itertools.pairwise(marks) if not pair[0][1].finished]
+    taken = sum(after.steps_done - before.steps_done for (_, before), (_, after) in pairs)
+    return taken / sum(end - start for (start, _), (end, _) in pairs), result.compile_seconds
 
 
 def phases(work: Workload, repeats: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxrl.algorithms import BUILT_IN
 from jaxrl.cli.parsing import Parser, add_job_flags, add_reference_flag, add_report_flags
+from jaxrl.envs.quick_import import import_gymnax
 from jaxrl.errors import InputError, StorageError
 
 OWN_FLAGS = ("train", "tune")  # theirs depend on the algorithm, so they parse them themselves
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _join_job(arguments)
         gc.disable()  # these imports make no garbage, but so many objects that each search is slow
         try:
+            import_gymnax()
             from jaxrl.cli import commands
         finally:
             gc.freeze()

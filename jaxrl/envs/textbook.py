@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 from flax import struct
 from gymnax.environments import environment, spaces
@@ -112,6 +111,8 @@ class Grid(Textbook):
 
     def render(self, state: EnvState, params: MazeParams) -> tuple[Any, Any]:
         cells = self.cells[int(state.clock >= params.change_at)]
+        import matplotlib.pyplot as plt  # slow to import
+
         figure, axes = plt.subplots(figsize=np.array(cells.shape[::-1]) / 2, layout="constrained")
         axes.imshow(np.isin(cells, ["#", "C"]) + 0.3 * (cells == "G"), cmap="Greys", vmin=0, vmax=1)
         axes.plot(*divmod(int(state.position), cells.shape[1])[::-1], "o", markersize=18)

@@ -10,16 +10,22 @@ from jaxrl.errors import InputError
 from jaxrl.xla import kernels
 from jaxrl.xla.graph import within
 
-LARGE = 2**16  # elements in an operand, from which sharing operations between cores pays
 ARITHMETIC = {"conv_general_dilated", "dot_general", "mul"}  # a replay ring is only ever moved
 
-# Each was measured to help on a CPU, and other platforms ignore them.
-FOR_LARGE_WORK: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-FOR_SMALL_WORK = FOR_LARGE_WORK | {
-    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",  # half the compile time, as fast a run
-    # Cores go to whole runs. Splitting one run's small operations between them costs time.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+# By the elements in a program's largest operand, from 0 up. Each option was measured to help on a
+# CPU, and other platforms ignore them.
+_WIDE: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+_IN_TURN = _WIDE | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+OPTIONS_FROM = {
+    # One core, since handing over a small operation costs more than it does. It compiles in half
+    # the time, and runs as fast.
+    0: _IN_TURN
+    | {
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+        "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+    },
+    2**16: _WIDE,  # operations overlap
+    2**20: _IN_TURN,  # each fills the cores alone, and the cache with them
 }
 
 
@@ -45,18 +51,18 @@ def jit(
     marked.__name__ = kernels.PROGRAM if join_kernels else "unjoined_program"
     kernels.register()
     own = options.pop("compiler_options", None) or {}
-    small, large = (  # they share their traces
-        jax.jit(marked, compiler_options=tuned | own, **options)
-        for tuned in (FOR_SMALL_WORK, FOR_LARGE_WORK)
-    )
+    each = {  # they share their traces
+        size: jax.jit(marked, compiler_options=tuned | own, **options)
+        for size, tuned in OPTIONS_FROM.items()
+    }
     known: dict[Any, Any] = {}
 
     def suited(*arguments: Any, **named: Any) -> Any:
         leaves, structure = jax.tree.flatten((arguments, named))
         shapes = structure, *[getattr(x, "shape", None) for x in leaves]
         if (chosen := known.get(shapes)) is None:
-            jaxpr = small.trace(*arguments, **named).jaxpr
-            chosen = known[shapes] = large if is_large(jaxpr) else small
+            size = largest_operand(each[0].trace(*arguments, **named).jaxpr)
+            chosen = known[shapes] = each[max(least for least in each if least <= size)]
         return chosen
 
     @functools.wraps(function, updated=())
@@ -66,14 +72,14 @@ def jit(
     vars(jitted).update(
         trace=lambda *x, **named: suited(*x, **named).trace(*x, **named),
         lower=lambda *x, **named: suited(*x, **named).lower(*x, **named),
-        eval_shape=small.eval_shape,
-        clear_cache=lambda: small.clear_cache() or large.clear_cache(),
+        eval_shape=each[0].eval_shape,
+        clear_cache=lambda: [one.clear_cache() for one in each.values()],
     )
     return jitted
 
 
-def is_large(jaxpr: Any) -> bool:
-    """Whether a program computes with any large array."""
+def largest_operand(jaxpr: Any) -> int:
+    """The elements in the largest array that a program multiplies, or gets by multiplying."""
     equations = (one for outer in jaxpr.eqns for one in within(outer))
     arithmetic = (one for one in equations if one.primitive.name in ARITHMETIC)
-    return any(x.aval.size >= LARGE for one in arithmetic for x in (*one.invars, *one.outvars))
+    return max((x.aval.size for one in arithmetic for x in (*one.invars, *one.outvars)), default=0)

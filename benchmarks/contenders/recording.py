@@ -1,0 +1,19 @@
+"""Raw timings, as files in benchmarks/results."""
+
+import json
+from pathlib import Path
+
+import jax
+
+from jaxrl.bench.measure import processor
+from jaxrl.runtime.placement import cores
+
+
+def record(name, rows):
+    """Merge named rows into the benchmark's file, each with what it was measured on."""
+    path = Path(__file__).parents[1] / "results" / f"{name}.json"
+    machine = {"device": jax.devices()[0].device_kind, "cpu": processor(), "cores": cores()}
+    rows = {key: {**row, **machine, "jax": jax.__version__} for key, row in rows.items()}
+    rows = (json.loads(path.read_text()) if path.exists() else {}) | rows
+    lines = (f" {json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
