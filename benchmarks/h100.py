@@ -1,6 +1,6 @@
 """NVIDIA's compiler without a card: what a program would launch and move on an H100.
 
-It needs the `cuda` extra and jax 0.11, but no driver. Import it before JAX starts a back end.
+It needs the `cuda` extra, but no driver. Import it before JAX starts a back end.
 Nothing runs, so these are counts and never speeds. A real card tunes its matrix kernels by timing
 them, which can change a count by a few.
 """

@@ -20,7 +20,7 @@ def signature(name, thing):
         if parameter.name not in ("self", "parent")
         and (parameter.name, parameter.default) != ("name", None)
     ]
-    return name + re.sub(r"<[^>]*>", "...", str(inspect.Signature(parameters)))
+    return name + re.sub(r"<[^>]*>|MISSING", "...", str(inspect.Signature(parameters)))
 
 
 def prose(thing):

@@ -143,3 +143,56 @@ def test_td3_clips_its_smoothing_noise_and_then_the_action():
     assert_close((action.min(), action.max()), (0.5, 1))
     shares = np.mean(action < 0.5001), np.mean(action > 0.9999)
     assert_close(shares, (norm.cdf(-0.3 / 0.4), norm.cdf(-0.2 / 0.4)), 0.01)
+
+
+def test_a_delayed_sac_actor_moves_with_its_temperature_and_the_critics_every_time():
+    config = sac.Config(**LINEAR, policy_delay=3)
+    state, moved = random_state(sac, SPEC, config), []
+    for _ in range(5):
+        new, _ = jax.device_get(jax.jit(sac.update)(key(), state, BATCH, config))
+        parts = [(x.policy, x.log_temperature, x.critics.target) for x in (state, new)]
+        pairs = zip(*([jax.tree.leaves(part)[0] for part in x] for x in parts), strict=True)
+        moved.append([not np.array_equal(*pair) for pair in pairs])
+        state = new
+    assert moved == [[due, due, True] for due in (True, False, False, True, False)]
+
+
+def test_weight_decay_shrinks_matrices_apart_from_the_gradient_and_spares_biases():
+    plain = td3.Config(**LINEAR)
+    state = random_state(td3, SPEC, plain)
+    old, without, decayed = (
+        jax.device_get(x.critics.online.params[0]["params"]["out"])
+        for x in (
+            state,
+            jax.jit(td3.update)(key(), state, BATCH, plain)[0],
+            jax.jit(td3.update)(key(), state, BATCH, plain.replace(weight_decay=0.3))[0],
+        )
+    )
+    assert_close(decayed["kernel"], without["kernel"] - RATE * 0.3 * old["kernel"])
+    assert_close(decayed["bias"], without["bias"])
+
+
+def test_a_categorical_target_is_the_projected_distribution_of_the_critic_with_the_lower_mean():
+    config = td3.Config(**LINEAR, head="c51", atoms=5, value_min=-2, value_max=2).replace(gamma=0.5)
+    state = jax.tree.map(np.zeros_like, random_state(td3, SPEC, config))
+    hopeful, lower = [0.3, 0.05, 0.05, 0.1, 0.5], [0.1, 0.4, 0.3, 0.1, 0.1]
+    for critic, chances in zip(state.critics.target, (hopeful, lower), strict=True):
+        critic["params"]["out"]["bias"][:] = np.log(chances)
+    batch = random_batch(SPEC, 2).replace(
+        reward=np.float32([1, -0.75]), terminated=np.array([False, True])
+    )
+    target = np.exp(jax.jit(td3.td_target)(key(), state, batch, config))
+    # The atoms move to 0, 0.5, 1, 1.5 and 2, or all to -0.75.
+    assert_close(target.T, np.array([[0, 0, 0.3, 0.55, 0.15], [0, 0.75, 0.25, 0, 0]]))
+
+
+@pytest.mark.parametrize("algorithm", [sac, td3])
+def test_a_fitted_range_holds_a_reward_that_recurs_for_ever(algorithm):
+    config = algorithm.Config(**LINEAR, head="c51").replace(gamma=0.75)
+    batch = random_batch(SPEC, 2).replace(
+        reward=np.float32([-3, 10]), terminated=np.array([False, True])
+    )
+    state = jax.jit(lambda: algorithm.init(key(), SPEC, config))()
+    bound = jax.jit(algorithm.update)(key(), state, batch, config)[0].critics.bound
+    bonus = 2 if algorithm is sac else 0  # α is 1, and each of two actions has an entropy of -1
+    assert_close(bound, (3 + bonus) / 0.25)

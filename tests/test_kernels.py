@@ -152,11 +152,9 @@ def test_jit_passes_on_the_options_of_jax():
 
 
 @pytest.mark.parametrize("buffer_size", [1_000, 2_000_000])
-def test_train_joins_kernels_or_else_keeps_one_copy_of_a_large_ring(buffer_size):
+def test_train_joins_kernels_and_keeps_one_copy_of_the_ring(buffer_size):
     config = jaxrl.dqn.Config(network=jaxrl.MLP(()), buffer_size=buffer_size, learning_starts=0)
     plan = make_plan("CartPole-v1", config, steps=100, eval_episodes=0)
     advance = placement.place(plan, plan.members).programs[0].advance
-    if buffer_size == 1_000:
-        assert ".joined" in advance.as_text()
-    else:
-        assert advance.memory_analysis().alias_size_in_bytes > 42 * buffer_size
+    assert ".joined" in advance.as_text()
+    assert advance.memory_analysis().alias_size_in_bytes > 42 * buffer_size

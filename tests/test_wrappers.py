@@ -96,7 +96,7 @@ def test_dqn_2013():
     env = showing(image)
     for wrap in wrappers.dqn_2013():
         env = wrap(env)
-    assert jaxrl.env_spec((env, None)).obs == Box(0, 255, (84, 84, 4), np.uint8)
+    assert jaxrl.env_spec((env, None)).obs == Box(0, 255, (84, 84, 4), np.uint8, frames=4)
     _, steps = play(env, ClockParams(), [0, 0])
     assert (steps["obs"][1, :36] == [0, 0, 4, 8]).all()
     assert (steps["obs"][1, 38:] == [117, 117, 121, 125]).all()
@@ -114,7 +114,7 @@ def test_observations_stay_bits_only_where_a_wrapper_keeps_their_values():
     def obs(*wrap):
         return jaxrl.env_spec(jaxrl.make_env("Breakout-MinAtar", wrappers=wrap)).obs
 
-    assert obs(wrappers.FrameStack, wrappers.ClipReward) == Box(0, 1, (10, 10, 16), bool)
+    assert obs(wrappers.FrameStack, wrappers.ClipReward) == Box(0, 1, (10, 10, 16), bool, frames=4)
     assert obs(partial(wrappers.Resize, height=5, width=5)) == Box(0, 1, (5, 5, 4), np.float32)
     assert obs(Dim).dtype == np.float32
 

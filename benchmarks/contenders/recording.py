@@ -1,8 +1,10 @@
 """Raw timings, as files in benchmarks/results."""
 
 import json
+import tempfile
 from pathlib import Path
 
+import filelock
 import jax
 
 from jaxrl.bench.measure import processor
@@ -14,6 +16,7 @@ def record(name, rows):
     path = Path(__file__).parents[1] / "results" / f"{name}.json"
     machine = {"device": jax.devices()[0].device_kind, "cpu": processor(), "cores": cores()}
     rows = {key: {**row, **machine, "jax": jax.__version__} for key, row in rows.items()}
-    rows = (json.loads(path.read_text()) if path.exists() else {}) | rows
-    lines = (f" {json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    with filelock.FileLock(Path(tempfile.gettempdir()) / "jaxrl-results.lock"):
+        rows = (json.loads(path.read_text()) if path.exists() else {}) | rows
+        lines = (f" {json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

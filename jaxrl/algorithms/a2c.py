@@ -50,7 +50,7 @@ class Config(OptimizerConfig, NormalizerConfig, PolicyConfig, RolloutConfig):
     entropy_weight: float = setting(0.0, doc="The bonus for the policy's entropy.", low=0)
     normalize_advantages: bool = setting(False, doc="Standardize each batch's advantages.")
     shared_torso: bool = setting(
-        False, doc="Put the critic's head on the policy's torso.", wiring=True
+        False, doc="Put the critic's head on the policy's torso.", structural=True
     )
 
     def validate(self) -> None:

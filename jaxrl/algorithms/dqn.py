@@ -51,9 +51,11 @@ class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, Sequ
     )
     target_period: int = setting(100, doc="Updates between target syncs.", low=1)
     tau: float = setting(1.0, doc="Polyak weight of a sync; 1 is a hard copy.", low=0, high=1)
-    dueling: bool = setting(False, doc="Split Q into a state value and advantages.", wiring=True)
+    dueling: bool = setting(
+        False, doc="Split Q into a state value and advantages.", structural=True
+    )
     noisy: bool = setting(
-        False, doc="Explore by learned noise on the dense layers' weights.", wiring=True
+        False, doc="Explore by learned noise on the dense layers' weights.", structural=True
     )
     noise_scale: float = setting(0.5, doc="That noise's first scale.", low=0)
 
@@ -61,8 +63,8 @@ class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, Sequ
     def networks(self) -> int:
         return 2 if self.target in ("clipped", "two_estimators") else 1
 
-    def wiring(self) -> tuple[tuple[str, str], ...]:
-        return (*super().wiring(), ("networks (from target)", str(self.networks)))
+    def structure(self) -> tuple[tuple[str, str], ...]:
+        return (*super().structure(), ("networks (from target)", str(self.networks)))
 
 
 class State(TrainState):

@@ -41,7 +41,7 @@ class Config(dqn.Config):
 
     planning_steps: int = setting(4, doc="Imagined batches for each real one.", low=1, static=True)
     horizon: int = setting(5, doc="Model steps in an imagined transition.", low=1, static=True)
-    model_network: Any = setting(MLP((64, 64), "silu"), doc="The model's torso.", wiring=True)
+    model_network: Any = setting(MLP((64, 64), "silu"), doc="The model's torso.", structural=True)
     model_rate_scale: float = setting(1.0, doc="Its learning rate, as a multiple of DQN's.", low=0)
 
     def validate(self) -> None:

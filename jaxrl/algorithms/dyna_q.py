@@ -35,12 +35,14 @@ __all__ = ["Config", "Metrics", "State", "act", "init", "q_values", "update", "v
 class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     """Dyna-Q's settings."""
 
-    network: Table = setting(Table(), doc="Always a table.", wiring=True)
+    network: Table = setting(Table(), doc="Always a table.", structural=True)
     planning_steps: int = setting(
         10, doc="Imagined updates for each real step.", low=0, static=True
     )
     model: Literal["counts", "last_outcome"] = setting(
-        "counts", doc="counts suits stochastic tasks, and last_outcome changing ones.", wiring=True
+        "counts",
+        doc="counts suits stochastic tasks, and last_outcome changing ones.",
+        structural=True,
     )
     outcomes: int = setting(
         8,

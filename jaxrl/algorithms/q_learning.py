@@ -31,7 +31,9 @@ from jaxrl.networks.optimizers import Learner
 class Config(EpsilonConfig, EstimatorConfig, OnlineConfig):
     """Q-learning's settings."""
 
-    double: bool = setting(False, doc="Keep two estimates, against maximization bias.", wiring=True)
+    double: bool = setting(
+        False, doc="Keep two estimates, against maximization bias.", structural=True
+    )
 
 
 class State(TrainState):

@@ -57,8 +57,8 @@ class Config(TwinConfig):
     target_entropy: float = setting(-1.0, doc="The entropy to hold, for each action dimension.")
     policy_delay: int = setting(1, doc="Critic updates for each of the actor.", low=1, static=True)
 
-    def wiring(self) -> tuple[tuple[str, str], ...]:
-        return (*super().wiring(), ("policy_delay above 1", str(self.policy_delay > 1)))
+    def structure(self) -> tuple[tuple[str, str], ...]:
+        return (*super().structure(), ("policy_delay above 1", str(self.policy_delay > 1)))
 
 
 class State(TrainState):

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,10 +13,8 @@ from jaxrl.core.settings import Settings
 from jaxrl.core.spec import Spec
 from jaxrl.errors import InputError
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def explains_misuse(function: F) -> F:
+def explains_misuse[F: Callable[..., Any]](function: F) -> F:
     """If `function` fails on a key, config, state or ring of the wrong kind, say which it was.
 
     Arguments are looked at only after a failure, so anything with the right attributes still works.

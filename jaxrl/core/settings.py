@@ -31,16 +31,16 @@ def setting(
     high: float | None = None,
     static: bool = False,
     duration: bool = False,
-    wiring: bool = False,
+    structural: bool = False,
 ) -> Any:
     """Declare a field with its help text and its inclusive range.
 
     A number is a pytree leaf, so it can be traced and swept without compiling again, unless it is
     `static` because it sets a size or a loop's structure. Any other field is static. A `duration`
     is a schedule's length in environment steps, which a preset stretches to fit a longer run.
-    `wiring` marks a setting that gives a state's weights their meaning, and so cannot change.
+    `structural` marks a setting that gives a state's weights their meaning, and so cannot change.
     """
-    flags = {"static": static, "duration": duration, "wiring": wiring}
+    flags = {"static": static, "duration": duration, "structural": structural}
     return dataclasses.field(
         default=default, metadata={"doc": doc, "low": low, "high": high, **flags}
     )

@@ -39,7 +39,7 @@ class Spec:
     obs: PyTree
     action: PyTree
     states: States | None = None
-    wiring: tuple[tuple[str, str], ...] = ()  # in a state: the settings that it was built with
+    structure: tuple[tuple[str, str], ...] = ()  # in a state: the settings that it was built with
     privileged: tuple[str, ...] = ()
     obeys_mask: bool = True
 

@@ -19,7 +19,7 @@ class Reference(NamedTuple):
     source: str = "your own"
 
 
-# benchmarks/random_scores.py measures the first of each.
+# benchmarks/defaults.py measures the first of each.
 SUITES = {
     "classic": {
         "CartPole-v1": Reference(22.4, 500, f"DQN in {ZOO}"),

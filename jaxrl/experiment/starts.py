@@ -26,13 +26,16 @@ def starting_from(plan: Plan, source: Any) -> Plan:
                 f"{len(runs)} runs, or start all from one, as start_from=result.state(0)."
             )
         used = runs[: len(plan.members)]
-        starts, wirings = [*map(source.arrays, used)], [_saved_wiring(source, run) for run in used]
+        starts, structures = (
+            [*map(source.arrays, used)],
+            [_saved_structure(source, run) for run in used],
+        )
     else:
-        starts, wirings = [_arrays(source)], [_own_wiring(source)]
+        starts, structures = [_arrays(source)], [_own_structure(source)]
     for member in plan.members:
         setup, index = plan.setups[member.setting], member.run % len(starts)
-        for name, now in setup.config.wiring():
-            if (before := wirings[index].get(name, now)) != now:
+        for name, now in setup.config.structure():
+            if (before := structures[index].get(name, now)) != now:
                 raise InputError(f"start_from was trained with {name}={before}, not {now}.")
         like = programs.layout(setup, plan.shape(setup))[0].state
         checkpoints.fitted("start_from", starts[index], like)
@@ -50,13 +53,15 @@ def _arrays(state: Any) -> Arrays:
     )
 
 
-def _saved_wiring(source: Result, run: int) -> dict[str, str]:
+def _saved_structure(source: Result, run: int) -> dict[str, str]:
     label = next(label for label, rows in source.settings() if run in rows["run"].to_numpy())
     return {name: str(x) for name, x in (source.experiment["config"] | label).items()}
 
 
-def _own_wiring(state: Any) -> dict[str, str]:
+def _own_structure(state: Any) -> dict[str, str]:
     def has_spec(part: Any) -> bool:
         return isinstance(getattr(part, "spec", None), Spec)
 
-    return next((dict(x.spec.wiring) for x in jax.tree.leaves(state, has_spec) if has_spec(x)), {})
+    return next(
+        (dict(x.spec.structure) for x in jax.tree.leaves(state, has_spec) if has_spec(x)), {}
+    )

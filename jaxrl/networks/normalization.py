@@ -68,7 +68,7 @@ class RewardScaleConfig(Settings):
     """For algorithms that can learn from rewards of any size."""
 
     normalize_rewards: bool = setting(
-        False, doc="Divide rewards by the running spread of the discounted return.", wiring=True
+        False, doc="Divide rewards by the running spread of the discounted return.", structural=True
     )
 
 

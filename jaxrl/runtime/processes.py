@@ -5,7 +5,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +13,6 @@ from jax._src import distributed  # JAX has no public way to its coordinator's s
 from jax.experimental import multihost_utils
 
 from jaxrl.errors import InputError
-
-T = TypeVar("T")
 
 PIECE = 2**26  # bytes that a process sends at once
 _meetings = itertools.count()
@@ -40,7 +38,7 @@ def owner(wave: int) -> int:
     return wave % jax.process_count()
 
 
-def on_each(action: Callable[[], T]) -> list[T]:
+def on_each[T](action: Callable[[], T]) -> list[T]:
     """Every process's result. An error in one is raised in all, so that none is left waiting."""
     if jax.process_count() == 1:
         return [action()]

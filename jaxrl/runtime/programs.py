@@ -18,11 +18,9 @@ from jaxrl.loops.evaluation import evaluate
 from jaxrl.loops.log import Log
 from jaxrl.runtime import meshes
 from jaxrl.runtime.plan import Shape, signature
-from jaxrl.xla import kernels, spreading
+from jaxrl.xla import spreading
 from jaxrl.xla.compiling import jit
 from jaxrl.xla.platforms import tracing_for
-
-COPIED_BYTES = 2**26
 
 
 def seed_key(seed: Any) -> jax.Array:
@@ -117,8 +115,6 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
     carry, log = _layout(setup_signature, shape, platform := meshes.platform(device))
     mesh = device if isinstance(device, jax.sharding.Mesh) else None
     on_cpu, is_outside = platform == "cpu", setup.task.is_outside
-    # Where donating would cost the joined kernels, a small carry is copied once a chunk instead.
-    is_copied = on_cpu and not kernels.KEEPS_DONATION and width * nbytes(carry) <= COPIED_BYTES
 
     def placed(tree: Any, *axes: int) -> Any:
         return jax.tree.map(
@@ -133,7 +129,7 @@ def _compiled(setup_signature: Any, shape: Shape, width: int, device: Any) -> Pr
         runs = _over_runs(function, len(each), batched=width > 1 or not (on_cpu or is_outside))
         mapped = jit(
             runs,
-            donate_argnums=() if is_copied else donate,
+            donate_argnums=donate,
             join_kernels=shape.join_kernels and not mesh,
             **({"out_shardings": meshes.shardings(device, gives)} if mesh and gives else {}),
         )

@@ -36,8 +36,7 @@ def jit(
 
     On CPU, small work stays on one core and compiles sooner, and large work uses every core.
     Results differ from those of `jax.jit` by rounding alone. It must be outermost, with any `vmap`,
-    `grad` or `jax.jit` inside. Before jax 0.11.2, donating an argument forgoes most of the gain, as
-    does turning off `join_kernels`, jaxrl's own compiler pass.
+    `grad` or `jax.jit` inside. `join_kernels` is jaxrl's own compiler pass.
     """
     if function is None:
         return functools.partial(jit, join_kernels=join_kernels, **options)

@@ -6,7 +6,7 @@ So there, loops of unknown length test theirs once in `BLOCK` passes.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,19 +16,18 @@ import optax
 from jaxrl.xla import staging
 from jaxrl.xla.platforms import by_platform
 
-S = TypeVar("S")
 PyTree = Any
-Record = Callable[[S, Any, Any], S]
+type Record[S] = Callable[[S, Any, Any], S]
 
 BLOCK = 32
 
 
-def scan(body: Callable[[S, Any], tuple[S, Any]], carry: S, xs: PyTree) -> tuple[S, Any]:
+def scan[S](body: Callable[[S, Any], tuple[S, Any]], carry: S, xs: PyTree) -> tuple[S, Any]:
     """`lax.scan`, with as few kernels in each pass as can be."""
     return by_platform(lambda: jax.lax.scan(body, carry, xs), lambda: staging.scan(body, carry, xs))
 
 
-def unrolled(body: Callable[[S, Any], tuple[S, Any]], carry: S, xs: PyTree) -> tuple[S, Any]:
+def unrolled[S](body: Callable[[S, Any], tuple[S, Any]], carry: S, xs: PyTree) -> tuple[S, Any]:
     """`lax.scan`, for a few elementwise passes that an accelerator can fuse into one kernel."""
     run = functools.partial(jax.lax.scan, body, carry, xs)
     return by_platform(run, lambda: run(unroll=True))
@@ -56,7 +55,7 @@ def repeat(body: Callable[[Any, jax.Array], Any], carry: Any, key: jax.Array, co
     return once(body, carry, key)
 
 
-def once(body: Callable[[S, Any], tuple[S, Any]], carry: S, x: Any = None) -> tuple[S, Any]:
+def once[S](body: Callable[[S, Any], tuple[S, Any]], carry: S, x: Any = None) -> tuple[S, Any]:
     """What a scan of one pass gives."""
     carry, output = body(carry, x)
     return carry, jax.tree.map(lambda x: jnp.asarray(x)[None], output)
@@ -68,7 +67,7 @@ def each(function: Callable[[Any], Any], xs: PyTree, pieces: int) -> Any:
     return by_platform(run, lambda: run(batch_size=max(1, len(jax.tree.leaves(xs)[0]) // pieces)))
 
 
-def times(count: Any, body: Callable[[S, Any], tuple[S, Any]], record: Record[S], state: S) -> S:
+def times[S](count: Any, body: Callable[[S, Any], tuple[S, Any]], record: Record[S], state: S) -> S:
     """`count` passes of a scan's `body`. With a plain number that is differentiable.
 
     After a pass or a block of them, `record(state, outputs, real)` takes in their stacked outputs.
@@ -92,12 +91,12 @@ def times(count: Any, body: Callable[[S, Any], tuple[S, Any]], record: Record[S]
     return by_platform(lambda: loop(count, recorded(body, record), state), in_blocks)
 
 
-def recorded(body: Callable[[S, Any], tuple[S, Any]], record: Record[S]) -> Callable[[S], S]:
+def recorded[S](body: Callable[[S, Any], tuple[S, Any]], record: Record[S]) -> Callable[[S], S]:
     """One pass of `times`."""
     return lambda state: record(*once(body, state), np.ones(1, bool))
 
 
-def while_any(flags: Callable[[S], jax.Array], body: Callable[[S], S], state: S) -> S:
+def while_any[S](flags: Callable[[S], jax.Array], body: Callable[[S], S], state: S) -> S:
     """Passes until no flag is set, in any run of a `vmap`. Surplus ones must be harmless."""
 
     def block(state: S) -> S:
@@ -109,7 +108,7 @@ def while_any(flags: Callable[[S], jax.Array], body: Callable[[S], S], state: S)
     return by_platform(lambda: loop(body), lambda: loop(block))
 
 
-def refill(due: jax.Array, fresh: Callable[[jax.Array], S], batch: S, is_costly: bool) -> S:
+def refill[S](due: jax.Array, fresh: Callable[[jax.Array], S], batch: S, is_costly: bool) -> S:
     """`batch`, with `fresh(rows)` in the rows that are `due`. Few others are ever computed.
 
     That takes a loop of unknown length. So unless `fresh` is costly, an accelerator makes all rows.
@@ -135,7 +134,7 @@ def refill(due: jax.Array, fresh: Callable[[jax.Array], S], batch: S, is_costly:
     )
 
 
-def when(due: Any, change: Callable[[], S], state: S) -> S:
+def when[S](due: Any, change: Callable[[], S], state: S) -> S:
     """`change()` if it is `due`, or else `state`. Waiting for the host costs more than the work."""
     if due is True:
         return change()

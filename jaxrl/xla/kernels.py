@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend import xla
 from jaxlib.xla_client import hlo
 
@@ -23,8 +22,6 @@ from jaxlib.xla_client import hlo
 # knows nothing else of this pass.
 PROGRAM = f"jaxrl_{zlib.crc32(Path(__file__).read_bytes()):08x}"
 MAX_BYTES = 2**24  # larger programs hold data, which would take long to print and parse
-# Earlier versions forget which arguments were donated, once a pass changes the program.
-KEEPS_DONATION = jax.__version_info__ >= (0, 11, 2)
 
 # Anything else may need XLA's runtime, which a joined kernel cannot call.
 FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}  # these launch nothing
@@ -77,10 +74,7 @@ def _transform(serialized: bytes) -> bytes | None:
     if not is_ours or len(serialized) > MAX_BYTES:
         return None
     module = hlo.HloModule.from_serialized_hlo_module_proto(serialized)
-    text = _printed(module)
-    if not KEEPS_DONATION and "input_output_alias=" in text.partition("\n")[0]:
-        return None
-    return hlo.hlo_module_from_text(join(text)).as_serialized_hlo_module_proto()
+    return hlo.hlo_module_from_text(join(_printed(module))).as_serialized_hlo_module_proto()
 
 
 def _printed(module: Any) -> str:

@@ -2,11 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T")
 
 _on_cpu = jax.make_user_context(None)  # part of the key of JAX's caches of traces
 
@@ -32,7 +30,7 @@ def is_chosen() -> bool:
     return _on_cpu.value is not None
 
 
-def by_platform(cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+def by_platform[T](cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     """The result of one of two equivalent forms.
 
     Tracing comes before JAX knows the platform. So both are traced, and the compiler gets one.

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import optimization_barrier as materialize
 
 from jaxrl.xla.graph import Forms
@@ -22,11 +21,7 @@ def stored(x: jax.Array) -> jax.Array:
 
     Fused into a gather, a reshape or a transpose, whatever computes it would not be vectorized.
     """
-    if x.size < STORED:
-        return x
-    # The constraint parts kernels in jax 0.10, and the barrier in 0.11.
-    rows_first = Layout(tuple(range(x.ndim)))
-    return by_platform(lambda: materialize(with_layout_constraint(x, rows_first)), lambda: x)
+    return x if x.size < STORED else kept_on_cpu(x)
 
 
 def row_means(x: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Each suite beside its own loop, and a few steps of training on it.
 
-These need every suite's extra, on Python 3.12 or later. Run them alone: pytest tests/suites
+These need every suite's extra. Run them alone: pytest tests/suites
 """
 
 import re

@@ -26,14 +26,16 @@ class Config(Settings):
     num_envs: int = setting(8, doc="Parallel environments.", low=1, static=True)
     gamma: float = setting(0.99, doc="The discount.", low=0, high=1)
     network: Any = setting(
-        None, doc="From observations to features. The default suits the observation.", wiring=True
+        None,
+        doc="From observations to features. The default suits the observation.",
+        structural=True,
     )
     rescale_obs: bool = setting(
-        False, doc="Map bounded observations to [-1, 1] for the network.", wiring=True
+        False, doc="Map bounded observations to [-1, 1] for the network.", structural=True
     )
 
     normalize_obs: bool = setting(
-        False, doc="Standardize observations by their running moments.", wiring=True
+        False, doc="Standardize observations by their running moments.", structural=True
     )
 
     def validate(self) -> None:
@@ -62,21 +64,21 @@ class Config(Settings):
         """How many updates a call of `update` makes, at most."""
         return 1
 
-    def wiring(self) -> tuple[tuple[str, str], ...]:
+    def structure(self) -> tuple[tuple[str, str], ...]:
         """The settings that a state must be used with, as text."""
-        names = [f.name for f in dataclasses.fields(self) if f.metadata.get("wiring")]
+        names = [f.name for f in dataclasses.fields(self) if f.metadata.get("structural")]
         return tuple((name, str(notation.write(getattr(self, name)))) for name in names)
 
 
 class CriticConfig(Config):
     """For algorithms with a critic beside their actor."""
 
-    critic_network: Any = setting(None, doc="The critic's torso, if not network.", wiring=True)
+    critic_network: Any = setting(None, doc="The critic's torso, if not network.", structural=True)
     critic_only: tuple[str, ...] | None = setting(
         None,
         doc="Entries of a dict observation that the actor never sees. "
         "By default, any that the environment calls privileged.",
-        wiring=True,
+        structural=True,
     )
 
     def hidden_from_actor(self, spec: Spec) -> tuple[str, ...]:

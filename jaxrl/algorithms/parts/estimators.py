@@ -1,7 +1,7 @@
 """One interface to value functions, whether a table, linear features or a network."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.variables import apply
 from jaxrl.xla.control import scan
 
-S = TypeVar("S")
-
 LANES = 64
 
 
@@ -38,7 +36,7 @@ class EstimatorConfig(OptimizerConfig, Config):
         None,
         doc="Table(), Aggregation(), TileCoding(), Fourier() or a network. "
         "By default a table where there are finitely many states.",
-        wiring=True,
+        structural=True,
     )
     learning_rate: float | None = setting(  # type: ignore[assignment]
         None, doc="The step size α. By default one that suits the network.", low=0
@@ -173,7 +171,7 @@ class Estimator(NamedTuple):
         params = learner.params.at[rows, action[:, None]].add(change, mode="promise_in_bounds")
         return Learner(params, None), error
 
-    def sweep(
+    def sweep[S](
         self,
         learn: Callable[[S, Any], tuple[S, jax.Array]],
         state: S,

@@ -22,7 +22,7 @@ from jaxrl.xla.spreading import spread
 
 
 def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
-    """The spec for a new state, which remembers its wiring, after checking `init`'s arguments."""
+    """The spec for a new state, with its structure, after checking `init`'s arguments."""
     if not isinstance(spec, Spec):
         raise InputError(f"init needs a Spec, such as jaxrl.env_spec(env), not {type(spec)}.")
     if not isinstance(config, kind):
@@ -36,7 +36,7 @@ def bind(spec: Spec, config: Config, kind: type[Config]) -> Spec:
             raise unknown("entry of the observation", name, spec.obs)
         if masks.MASK in hidden or spec.obs.keys() <= set(hidden):
             raise InputError(f"critic_only must leave the actor an entry, and any {masks.MASK}.")
-    return dataclasses.replace(spec, wiring=config.wiring())
+    return dataclasses.replace(spec, structure=config.structure())
 
 
 def torso(
@@ -66,8 +66,8 @@ def actor_torso(spec: Spec, config: Config) -> nn.Module:
 
 def check(spec: Spec, obs: PyTree, config: Config) -> None:
     """Refuse a misshapen batch, or another config's state, whose surplus flax would ignore."""
-    mine = dict(config.wiring())
-    for name, built in spec.wiring:
+    mine = dict(config.structure())
+    for name, built in spec.structure:
         if mine.get(name) != built:
             raise InputError(
                 f"This state was built with {name}={built}, but the config has "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from jaxrl.core.spaces import PyTree
 from jaxrl.errors import InputError
 from jaxrl.xla.control import scan, unrolled
 from jaxrl.xla.spreading import gathered, spread
-
-S = TypeVar("S")
 
 SHUFFLE_ROUNDS = 32  # each halves the chance that two samples keep their distance
 
@@ -35,7 +33,7 @@ class MinibatchConfig(RolloutConfig):
         return self.epochs * self.minibatches
 
 
-def run_epochs(
+def run_epochs[S](
     key: jax.Array,
     learn: Callable[[S, PyTree], tuple[S, Any]],
     state: S,

@@ -17,7 +17,9 @@ class PolicyConfig(CriticConfig):
     initial_std: float = setting(
         1.0, doc="A Gaussian policy's first spread, where the bounds are -1 and 1.", low=1e-6
     )
-    learn_std: bool = setting(True, doc="Learn that spread, or else keep it fixed.", wiring=True)
+    learn_std: bool = setting(
+        True, doc="Learn that spread, or else keep it fixed.", structural=True
+    )
     critic_rate_scale: float = setting(
         1.0, doc="The critic's learning rate, as a multiple of the policy's.", low=0
     )

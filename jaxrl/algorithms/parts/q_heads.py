@@ -4,7 +4,7 @@ A distribution's atoms lie along a leading axis, so indexing actions works alike
 """
 
 import dataclasses
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class HeadConfig(Settings):
     """The choice of head, and its loss."""
 
     head: Literal["scalar", "c51", "quantile"] = setting(
-        "scalar", doc="Predict the mean return, or its distribution.", wiring=True
+        "scalar", doc="Predict the mean return, or its distribution.", structural=True
     )
     loss: Literal["huber", "mse"] = setting(
         "huber", doc="The penalty on an error, for scalar and quantile heads."
@@ -35,7 +35,7 @@ class HeadConfig(Settings):
         low=2,
         high=2**14,
         static=True,
-        wiring=True,
+        structural=True,
     )
     value_min: float | None = setting(
         None, doc="For c51: the lowest return. By default it follows the rewards seen."
@@ -54,9 +54,6 @@ class HeadConfig(Settings):
             return
         if np.any(low >= high):
             raise InputError(f"value_min ({low}) must be below value_max ({high}).")
-
-
-H = TypeVar("H", bound=HeadConfig)
 
 
 def first_bound(config: HeadConfig) -> jax.Array | None:
@@ -82,7 +79,7 @@ def q_head(config: HeadConfig, bound: Any = None) -> "Scalar":
     return C51(config, low, high)
 
 
-def with_range(config: H, bound: jax.Array | None) -> H:
+def with_range[H: HeadConfig](config: H, bound: jax.Array | None) -> H:
     """`config` with a state's range of returns filled in, for functions that get no state."""
     if bound is None:
         return config

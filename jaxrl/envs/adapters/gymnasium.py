@@ -64,7 +64,7 @@ def make(name: str, **arguments: Any) -> Hosted:
         with gymnasium.make(name, disable_env_checker=True, **arguments) as env:
             spec, can_render = env.spec, "rgb_array" in env.metadata.get("render_modes", ())
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        hint = 'For Box2D and MuJoCo tasks: pip install ".[gymnasium]"'
+        hint = 'For MuJoCo tasks: pip install ".[gymnasium]". For Box2D ones: ".[box2d]"'
         raise InputError(f"Cannot make {name}: {error}. {hint}") from error
     except gymnasium.error.Error as error:
         raise InputError(f"Cannot make {name}: {error}") from error
