@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
+from contenders.recording import record
 
 import jaxrl
 
@@ -23,9 +23,9 @@ FIRST_SEED = 1_000  # tuning used seeds below 100
 class Cell(NamedTuple):
     algorithm: str
     env: str
-    published: float
+    target: float
     source: str
-    published_protocol: bool = False
+    published_protocol: bool = False  # MinAtar's, whose published figures are training returns
     seeds: int = 32
     episodes: int = 100
     params: tuple = ()
@@ -37,31 +37,39 @@ class Cell(NamedTuple):
 
 CLASSIC = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1", "MountainCarContinuous-v0")
 ZOO = {
-    "dqn": (500, -77, -101),
     "a2c": (500, -83, -111, -163, 91),
-    "ppo": (500, -74, -110, -172, 88),
+    "ppo": (None, -74, -110, -172, 88),
     "cem": (500, -83, -122, -213, 97),
 }
+MUJOCO = {"Hopper": 3_000, "Walker2d": 3_700, "HalfCheetah": 8_600}
 YOUNG_AND_TIAN = {"Breakout": 10, "SpaceInvaders": 44}
-RAINBOW = {"SpaceInvaders": 92}
-GYMNAX_BLINES = {"Asterix": 15, "Breakout": 28, "Freeway": 58, "SpaceInvaders": 131}
+PGX = {"Asterix": 22, "Breakout": 50, "Freeway": 63, "Seaquest": 54, "SpaceInvaders": 145}
 CELLS = [
+    *(
+        Cell("sac", f"gymnasium/{x}-v5", y, "floor", seeds=4, episodes=10)
+        for x, y in MUJOCO.items()
+    ),
+    Cell("dqn", "Acrobot-v1", -81, "floor"),
+    Cell("dqn", "MountainCar-v0", -106, "floor"),
     *(
         Cell(algorithm, env, score, "zoo")
         for algorithm, scores in ZOO.items()
-        for env, score in zip(CLASSIC, scores, strict=False)
+        for env, score in zip(CLASSIC, scores, strict=True)
+        if score is not None
     ),
     *(
         Cell(algorithm, "CartPole-v1", 475, "floor")
-        for algorithm in ("reinforce", "q_actor_critic", "sarsa", "pqn", "dyna")
+        for algorithm in ("dqn", "ppo", "reinforce", "q_actor_critic", "sarsa", "pqn", "dyna")
     ),
+    Cell("ppo", "Swimmer-misc", 280, "floor", seeds=16),
+    Cell("sac", "MountainCarContinuous-v0", 85, "floor", seeds=4),
     Cell("reinforce", "Pendulum-v1", -250, "floor"),
     Cell("sac", "Pendulum-v1", -170, "floor"),
     Cell("td3", "Pendulum-v1", -170, "floor"),
     Cell("dyna_q", "FrozenLake-misc", 0.744, "optimum", episodes=1_000),
-    *(Cell("dqn", f"{game}-MinAtar", x, "YT", True, 4) for game, x in YOUNG_AND_TIAN.items()),
-    *(Cell("rainbow", f"{game}-MinAtar", x, "OC", True, 4) for game, x in RAINBOW.items()),
-    *(Cell("pqn", f"{game}-MinAtar", x, "blines", seeds=4) for game, x in GYMNAX_BLINES.items()),
+    *(Cell("dqn", f"{x}-MinAtar", y, "Young and Tian", True, 4) for x, y in YOUNG_AND_TIAN.items()),
+    Cell("rainbow", "SpaceInvaders-MinAtar", 92, "Obando-Ceron and Castro", True, 4),
+    *(Cell("pqn", f"{x}-MinAtar", y, "Pgx", True, 4) for x, y in PGX.items()),
     *(Cell(name, "CartPoleNoVel-v1", 475, "floor", seeds=16) for name in ("ppo", "pqn", "dqn")),
     Cell("ppo", "PendulumNoVel-v1", -218, "zoo, LSTM", seeds=16),
     Cell("ppo", "MemoryChain-bsuite", 0.9, "floor", seeds=16, params=(("memory_length", 100),)),
@@ -79,12 +87,22 @@ CELLS = [
 def train(cell, seeds):
     env = jaxrl.make_env(cell.env, dict(cell.params), published_protocol=cell.published_protocol)
     chosen = range(FIRST_SEED, FIRST_SEED + (seeds or cell.seeds))
-    return jaxrl.train(env, cell.algorithm, seeds=chosen, eval_episodes=cell.episodes)
+    episodes = 0 if cell.published_protocol else cell.episodes
+    return jaxrl.train(env, cell.algorithm, seeds=chosen, eval_episodes=episodes, progress=False)
+
+
+def training_returns(result):
+    """Each run's mean over the episodes that ended in the last twentieth of its steps."""
+    last = result.curves.query("step > 0.95 * step.max() and episodes > 0")
+    totals = (last["train_return"] * last["episodes"]).groupby(last["run"]).sum()
+    return (totals / last.groupby("run")["episodes"].sum()).to_numpy()
 
 
 def measure(cell, seeds):
     result = train(cell, seeds)
-    iqm, low, high = map(float, jaxrl.stats.iqm(result.scores()))
+    scores = training_returns(result) if cell.published_protocol else result.scores()
+    actions = "greedy" if result.experiment["greedy"] else "sampled"
+    iqm, low, high = map(float, jaxrl.stats.iqm(scores))
     return {
         "iqm": iqm,
         "low": low,
@@ -93,37 +111,32 @@ def measure(cell, seeds):
         "diverged": int(result.runs["diverged"].sum()),
         "steps": result.experiment["steps"],
         "updates": result.updates,
-        "greedy": result.experiment["greedy"],
-        "device": jax.devices()[0].device_kind,
-        "jax": jax.__version__,
+        "actions": "training" if cell.published_protocol else actions,
+        "scores": [round(float(x), 2) for x in scores],
     }
 
 
 def row(cell, outcome):
-    short = (cell.published - outcome["iqm"]) / abs(cell.published)
+    short = (cell.target - outcome["iqm"]) / abs(cell.target)
     verdict = "met" if short <= 0 else "within 5%" if short <= 0.05 else "**missed**"
     estimate = jaxrl.stats.Estimate(outcome["iqm"], outcome["low"], outcome["high"])
     columns = [
         f"`{cell.algorithm}`",
-        cell.env
-        + (", published protocol" if cell.published_protocol else "")
-        + "".join(f", {k} {x}" for k, x in cell.params),
+        cell.env + "".join(f", {k} {x}" for k, x in cell.params),
         f"{outcome['steps']:,}",
         f"{outcome['updates']:,}",
         f"{outcome['seeds']}"
         + (f" ({outcome['diverged']} diverged)" if outcome["diverged"] else ""),
-        "greedy" if outcome["greedy"] else "sampled",
+        outcome["actions"],
         str(estimate),
-        f"{cell.published:g} ({cell.source})",
+        f"{cell.target:,g} ({cell.source})",
         verdict,
     ]
     return f"| {' | '.join(columns)} |"
 
 
-def save(outcomes, path):
-    """Merge new outcomes into the record, and rewrite the table from it."""
-    outcomes = (json.loads(path.read_text()) if path.exists() else {}) | outcomes
-    path.write_text(json.dumps(outcomes, indent=1, sort_keys=True) + "\n")
+def write_table():
+    outcomes = json.loads((HERE / "results" / "learning.json").read_text())
     head = "| algorithm | environment | steps | updates | seeds | actions | return | target | |"
     rows = [row(cell, outcomes[cell.name]) for cell in CELLS if cell.name in outcomes]
     table, page = "\n".join([head, "|---" * 9 + "|", *rows]), HERE.parent / "docs" / "results.md"
@@ -136,7 +149,10 @@ def main():
     parser.add_argument("--without", default="", help="Leave out cells whose names contain this.")
     parser.add_argument("--seeds", type=int, help="Default: 32, or fewer for slow cells.")
     parser.add_argument("--no-save", action="store_true", help="Only print.")
+    parser.add_argument("--table", action="store_true", help="Only rewrite the table.")
     flags = parser.parse_args()
+    if flags.table:
+        return write_table()
     cells = [cell for cell in CELLS if all(word in cell.name for word in flags.words)]
     cells = [cell for cell in cells if not (flags.without and flags.without in cell.name)]
     if not cells:
@@ -145,7 +161,8 @@ def main():
         outcome = measure(cell, flags.seeds)
         print(row(cell, outcome), flush=True)
         if not flags.no_save:
-            save({cell.name: outcome}, HERE / "results" / "learning.json")
+            record("learning", {cell.name: outcome})
+            write_table()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Settings for the whole test process. They must be in place before JAX starts a backend."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -14,6 +15,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="jaxrl-test-cache-")
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+# JAX keeps millions of objects, and searching them at the usual rate takes a tenth of the time.
+gc.set_threshold(200_000)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
