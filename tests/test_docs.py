@@ -9,6 +9,7 @@ import pytest
 
 from jaxrl.algorithms import registry
 from jaxrl.cli.main import main
+from jaxrl.errors import unknown
 from jaxrl.experiment import planning as plan
 
 ROOT = Path(__file__).parents[1]
@@ -66,3 +67,12 @@ def test_links_lead_to_files(page):
 def test_the_api_reference_is_current():
     generator = runpy.run_path(ROOT / "docs" / "generate_api.py")
     assert generator["PAGE"].read_text("utf-8") == generator["page"](), "run docs/generate_api.py"
+
+
+def test_other_libraries_names_lead_to_ours():
+    page = (ROOT / "docs" / "other-libraries.md").read_text("utf-8")
+    rows = [re.findall(r"`(\w+)`", x) for x in page.splitlines() if x.startswith("| `")]
+    assert len(rows) > 20
+    for ours, *theirs in rows:
+        for name in theirs:
+            assert f"Did you mean '{ours}'" in str(unknown("setting", name, [ours])), name

@@ -112,6 +112,9 @@ def test_a_stopped_suite_resumes_and_its_config_file_repeats_it(tmp_path, capsys
     assert json.loads(capsys.readouterr().out)["aggregates"][0]["mean"] == suite.scores().mean()
     assert main(["compare", str(out), str(again), "--out", str(tmp_path / "t.md")]) == 0
     assert "0.500 [" in (tmp_path / "t.md").read_text()
+    with pytest.raises(InputError, match="memory_gib"):
+        jaxrl.resume(out, 300, memory_gib=-1)
+    assert jaxrl.load(out).scores().shape == (2, 2)
     with pytest.raises(ZeroDivisionError):
         jaxrl.resume(out, 300, progress=False, callback=stop)
     assert "Resume the suite" in jaxrl.load(out).summary()

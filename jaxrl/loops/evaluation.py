@@ -37,7 +37,9 @@ def evaluate(
     else:
         each = jax.lax.map(play, jax.random.split(key, -(-episodes // lanes)))
         each = {name: x.ravel()[:episodes] for name, x in each.items()}
-    return {name: x.sum() if name == "eval_capped" else x.mean() for name, x in each.items()}
+    # XLA would multiply by a constant's rounded reciprocal, and 100 returns of 500 average less.
+    count = jax.lax.optimization_barrier(jnp.float32(episodes))
+    return {name: x.sum() / (1 if name == "eval_capped" else count) for name, x in each.items()}
 
 
 def _play(actor: Actor, step: Any, episodes: int, max_steps: Any, key: jax.Array) -> Any:
