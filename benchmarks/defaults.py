@@ -55,7 +55,7 @@ def without_learning(env):
     sweep = {"choice": list(range(-1, len(constants(spec))))}
     result = jaxrl.train(env, Fixed(), 1, sweep=sweep, eval_episodes=500, progress=False)
     random, *constant = result.runs["final_return"]
-    return {"random": round(random, 3), "constant": round(max(constant), 3)}
+    return {"random": round(float(random), 3), "constant": round(float(max(constant)), 3)}
 
 
 def learned(algorithm, env, seeds):

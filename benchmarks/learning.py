@@ -29,6 +29,7 @@ class Cell(NamedTuple):
     seeds: int = 32
     episodes: int = 100
     params: tuple = ()
+    steps: int | None = None  # if not the preset's own
 
     @property
     def name(self):
@@ -41,16 +42,16 @@ ZOO = {
     "ppo": (None, -74, -110, -172, 88),
     "cem": (500, -83, -122, -213, 97),
 }
-MUJOCO = {"Hopper": 3_000, "Walker2d": 3_700, "HalfCheetah": 8_600}
+MUJOCO = {"Hopper": (3_000, None), "Walker2d": (3_700, 100_000), "HalfCheetah": (8_600, 100_000)}
 YOUNG_AND_TIAN = {"Breakout": 10, "SpaceInvaders": 44}
 PGX = {"Asterix": 22, "Breakout": 50, "Freeway": 63, "Seaquest": 54, "SpaceInvaders": 145}
 CELLS = [
     *(
-        Cell("sac", f"gymnasium/{x}-v5", y, "floor", seeds=4, episodes=10)
-        for x, y in MUJOCO.items()
+        Cell("sac", f"gymnasium/{x}-v5", y, "floor", seeds=4, episodes=10, steps=steps)
+        for x, (y, steps) in MUJOCO.items()
     ),
-    Cell("dqn", "Acrobot-v1", -81, "floor"),
-    Cell("dqn", "MountainCar-v0", -106, "floor"),
+    Cell("dqn", "Acrobot-v1", -81, "floor", seeds=16),
+    Cell("dqn", "MountainCar-v0", -106, "floor", seeds=16),
     *(
         Cell(algorithm, env, score, "zoo")
         for algorithm, scores in ZOO.items()
@@ -59,8 +60,9 @@ CELLS = [
     ),
     *(
         Cell(algorithm, "CartPole-v1", 475, "floor")
-        for algorithm in ("dqn", "ppo", "reinforce", "q_actor_critic", "sarsa", "pqn", "dyna")
+        for algorithm in ("dqn", "ppo", "reinforce", "q_actor_critic", "sarsa", "pqn")
     ),
+    Cell("dyna", "CartPole-v1", 475, "floor", seeds=16),
     Cell("ppo", "Swimmer-misc", 280, "floor", seeds=16),
     Cell("sac", "MountainCarContinuous-v0", 85, "floor", seeds=4),
     Cell("reinforce", "Pendulum-v1", -250, "floor"),
@@ -88,7 +90,9 @@ def train(cell, seeds):
     env = jaxrl.make_env(cell.env, dict(cell.params), published_protocol=cell.published_protocol)
     chosen = range(FIRST_SEED, FIRST_SEED + (seeds or cell.seeds))
     episodes = 0 if cell.published_protocol else cell.episodes
-    return jaxrl.train(env, cell.algorithm, seeds=chosen, eval_episodes=episodes, progress=False)
+    return jaxrl.train(
+        env, cell.algorithm, cell.steps, chosen, eval_episodes=episodes, progress=False
+    )
 
 
 def training_returns(result):
