@@ -158,3 +158,22 @@ def test_train_joins_kernels_and_keeps_one_copy_of_the_ring(buffer_size):
     advance = placement.place(plan, plan.members).programs[0].advance
     assert ".joined" in advance.as_text()
     assert advance.memory_analysis().alias_size_in_bytes > 42 * buffer_size
+
+
+@pytest.mark.parametrize(
+    ("hashes", "shape", "is_joined"), [(1, "256,3", True), (4, "256,3", False), (4, "2", True)]
+)
+def test_an_array_drawn_through_a_chain_of_hashes_is_not_joined(hashes, shape, is_joined):
+    array = f"u32[{shape}]"
+    module = [
+        "%draw {",
+        f"%x0 = {array} parameter(0)",
+        *(f"%x{i + 1} = {array} xor(%x{i}, %x{i})" for i in range(20 * hashes)),
+        "}",
+        "ENTRY %main {",
+        f"%seed = {array} parameter(0)",
+        f"%drawn = {array} fusion(%seed), kind=kLoop, calls=%draw",
+        f"ROOT %copied = {array} copy(%drawn)",
+        "}",
+    ]
+    assert (kernels.ONE_KERNEL in kernels.join("\n".join(module))) == is_joined

@@ -29,6 +29,9 @@ CONTROL = {"call", "conditional", "while"}
 PLAIN = {"concatenate", "copy"}
 UNFUSABLE = {"convolution", "custom-call", "dot", "scatter"}
 LARGE = 2**12  # results past this size hide their launch, and get better code alone
+# Two hashes' worth. In a joined kernel, the time to vectorize a loop over a longer chain of them,
+# as from a seed to a layer's first weights, grows exponentially.
+MOST_XORS = 48
 ONE_KERNEL = 'frontend_attributes={xla_cpu_small_call="true"}'
 
 _COMPUTATION = re.compile(r"^((?:ENTRY )?%(\S+) [^\n]*\{)\n(.*?)\n\}$", re.MULTILINE | re.DOTALL)
@@ -107,7 +110,8 @@ def join(module: str) -> str:
         if one.opcode == "fusion":
             is_plain = all(x.opcode not in UNFUSABLE or x.is_vector_product for x in inner)
             is_small = one.size <= LARGE or inner[-1].opcode == "dynamic-update-slice"
-            return is_plain and is_small and "kind=kCustom" not in one.rest
+            is_deep = one.size > 4 and sum(x.opcode == "xor" for x in inner) > MOST_XORS
+            return is_plain and is_small and not is_deep and "kind=kCustom" not in one.rest
         if one.opcode in PLAIN:
             return one.size <= LARGE
         is_known = one.opcode in FREE | CONTROL or one.is_vector_product
