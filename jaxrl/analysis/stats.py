@@ -44,7 +44,7 @@ def iqm(scores: ArrayLike, resamples: int = RESAMPLES) -> Estimate:
 
 def iqm_or_nan(scores: ArrayLike) -> Estimate:
     """`iqm`, or NaN where a run has no score at all, as when no episode ended."""
-    return iqm(scores) if np.all(np.less(scores, np.inf)) else Estimate(np.nan, np.nan, np.nan)
+    return iqm(scores) if np.all(np.asarray(scores) < np.inf) else Estimate(np.nan, np.nan, np.nan)
 
 
 def aggregate(

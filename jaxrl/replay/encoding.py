@@ -50,6 +50,8 @@ def map_observations(convert: Any, batch: Transition, spec: Spec) -> Transition:
     spaces, structure = jax.tree.flatten(spec.obs)
 
     def converted(obs: PyTree) -> PyTree:
-        return structure.unflatten(map(convert, range(len(spaces)), spaces, jax.tree.leaves(obs)))
+        return jax.tree.unflatten(
+            structure, map(convert, range(len(spaces)), spaces, jax.tree.leaves(obs))
+        )
 
     return batch.replace(obs=converted(batch.obs), next_obs=converted(batch.next_obs))

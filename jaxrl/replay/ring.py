@@ -242,7 +242,9 @@ def _with_slots(ring: Ring, step: Transition) -> tuple[Ring, Transition]:
             stores[i], trails[i], ring.cursor, obs[i], next_obs[i]
         )
         obs[i], next_obs[i] = jnp.split(slots, 2, 1)
-    step = step.replace(obs=structure.unflatten(obs), next_obs=structure.unflatten(next_obs))
+    step = step.replace(
+        obs=jax.tree.unflatten(structure, obs), next_obs=structure.unflatten(next_obs)
+    )
     return ring.replace(stores=stores, trails=trails), step
 
 

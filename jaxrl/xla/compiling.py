@@ -50,7 +50,7 @@ def jit(
     marked.__name__ = kernels.PROGRAM if join_kernels else "unjoined_program"
     kernels.register()
     own = options.pop("compiler_options", None) or {}
-    each = {  # they share their traces
+    each: dict[int, Any] = {  # they share their traces
         size: jax.jit(marked, compiler_options=tuned | own, **options)
         for size, tuned in OPTIONS_FROM.items()
     }

@@ -53,7 +53,8 @@ def convolution(
 
     def as_sum() -> jax.Array:
         """One kernel. Windows would be a quarter of a small network's memory traffic."""
-        x, rows, columns = images[..., None], *np.subtract(images.shape[1:3], (height, width)) + 1
+        x = images[..., None]
+        rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
         return sum(  # type: ignore[return-value]
             (x[:, i : i + rows : down, j : j + columns : across] * kernel[i, j]).sum(3)
             for i, j in np.ndindex(height, width)
@@ -104,7 +105,7 @@ def _any_convolution(images: jax.Array, kernel: jax.Array, **how: Any) -> jax.Ar
         y = convolution(images, kernel, strides)
     else:
         apart = (x.reshape(*x.shape[:3], groups, -1) for x in (images, kernel))
-        y = jax.vmap(lambda *x: convolution(*x, strides), 3, 3)(*apart)
+        y = jax.vmap(lambda x, own: convolution(x, own, strides), 3, 3)(*apart)
     y = y.reshape(len(y), *y.shape[3 - len(sides) : 3], -1)
     return jnp.moveaxis(y, range(y.ndim), (result[0], *result[2:], result[1]))
 
