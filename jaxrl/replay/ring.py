@@ -243,7 +243,7 @@ def _with_slots(ring: Ring, step: Transition) -> tuple[Ring, Transition]:
         )
         obs[i], next_obs[i] = jnp.split(slots, 2, 1)
     step = step.replace(
-        obs=jax.tree.unflatten(structure, obs), next_obs=structure.unflatten(next_obs)
+        obs=jax.tree.unflatten(structure, obs), next_obs=jax.tree.unflatten(structure, next_obs)
     )
     return ring.replace(stores=stores, trails=trails), step
 
