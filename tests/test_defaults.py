@@ -215,4 +215,5 @@ def test_different_tasks_do_not_pass_for_the_same(tmp_path):
 def test_the_mean_of_equal_returns_is_that_return(episodes):
     config = jaxrl.q_learning.Config(network=LINEAR, learning_rate=1e-9)
     env = jaxrl.make_env("MountainCar-v0", {"max_steps_in_episode": 25})
-    assert jaxrl.train(env, config, 4, eval_episodes=episodes, progress=False).scores() == [-25]
+    result = jaxrl.train(env, config, 4, eval_episodes=episodes, progress=False)
+    assert result.scores().tolist() == [-25]

@@ -18,7 +18,6 @@ BLOCK = re.compile(
     r"(<!-- (?:not run|needs the suites) -->\n+)?```(python|sh|toml)\n(.*?)```", re.DOTALL
 )
 MOST_SEEDS = 2
-LONG = ("research.md", "a-paper.md")
 
 
 def examples(page):
@@ -28,7 +27,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(x, marks=[pytest.mark.long] * (x.name in LONG), id=x.name)
+        pytest.param(x, marks=[pytest.mark.long] * (x.name != "README.md"), id=x.name)
         for x in PAGES
         if examples(x)
     ],

@@ -173,6 +173,7 @@ def test_stacks_are_declared_unless_a_later_wrapper_changes_them():
 
 
 @pytest.mark.usefixtures("small_frames")
+@pytest.mark.long
 def test_runs_under_vmap_learn_the_same_with_shared_frames_and_copy_none():
     env = jaxrl.make_env(
         "CartPole-v1", wrappers=[functools.partial(jaxrl.wrappers.FrameStack, frames=2)]

@@ -177,6 +177,7 @@ def test_whole_episodes_and_make_train_close_what_they_open(tmp_path):
     assert (metrics["train_return"] == 7).all() and not [*tmp_path.glob("open *")]
 
 
+@pytest.mark.long
 def test_channels_first_and_actions_with_parts():
     spec, frames = jaxrl.env_spec(Camera), np.arange(4 * 40 * 36).reshape(1, 4, 40, 36) % 251
     assert_close(encode(spec.obs, {"frames": frames})["frames"], frames.transpose(0, 2, 3, 1) / 255)

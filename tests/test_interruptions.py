@@ -74,6 +74,7 @@ sys.exit(main(arguments))
 
 
 @only_on_cpu
+@pytest.mark.long
 def test_real_processes_stopped_at_several_moments(tmp_path):
     expected = train(DQN, seeds=5, eval_every=200, checkpoint_seconds=0, out=tmp_path / "whole")
     out = tmp_path / "stopped"
@@ -181,6 +182,7 @@ def test_a_hangup_or_a_schedulers_warning_saves_first(number, tmp_path):
     assert checkpoints(tmp_path) == ["0000/0000000020"]
 
 
+@pytest.mark.long
 def test_a_closed_pipe_saves_and_ends_quietly(tmp_path):
     script = "import sys; from jaxrl.cli.main import main; sys.exit(main(sys.argv[1:]))"
     job = "train", "q-learning", "--env", "DynaMaze-textbook", "--steps", 200, "--out"

@@ -161,14 +161,14 @@ def test_train_joins_kernels_and_keeps_one_copy_of_the_ring(buffer_size):
 
 
 @pytest.mark.parametrize(
-    ("hashes", "shape", "is_joined"), [(1, "256,3", True), (4, "256,3", False), (4, "2", True)]
+    ("hashes", "shape", "is_joined"), [(2, "256,3", True), (4, "256,3", False), (4, "2", True)]
 )
 def test_an_array_drawn_through_a_chain_of_hashes_is_not_joined(hashes, shape, is_joined):
     array = f"u32[{shape}]"
     module = [
         "%draw {",
         f"%x0 = {array} parameter(0)",
-        *(f"%x{i + 1} = {array} xor(%x{i}, %x{i})" for i in range(20 * hashes)),
+        *(f"%x{i + 1} = {array} xor(%x{i}, %x{i})" for i in range(40 * hashes)),
         "}",
         "ENTRY %main {",
         f"%seed = {array} parameter(0)",

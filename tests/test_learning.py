@@ -16,6 +16,7 @@ import jaxrl
         ("td3", "Pendulum-v1", 8_000, -300),
     ],
 )
+@pytest.mark.long
 def test_a_preset_learns(algorithm, env, steps, bar):
     assert jaxrl.train(env, algorithm, steps, seeds=2, progress=False).scores().mean() > bar
 

@@ -314,6 +314,7 @@ def test_q_values_on_a_cue_with_a_random_delay(algorithm, own):
     assert_close(values_of(algorithm, result, 1), expected, 0.04)
 
 
+@pytest.mark.long
 def test_memory_goes_through_resume_evaluation_and_export(tmp_path):
     network = Recurrent(MLP(()), 16, "lstm", MLP((16,)), True, True)
     config = ppo.Config(**CUED | {"network": network}, rollout_length=25)

@@ -78,6 +78,7 @@ SMALL = {"cem": {"population": 2}, "td3": {"policy_delay": 1}, "dyna": {"plannin
 
 
 @pytest.mark.parametrize("name", DEEP.split())
+@pytest.mark.long
 def test_an_update_trains_with_dropout_and_moves_statistics_and_acting_does_neither(name):
     algorithm, config, _, update = after_an_update(name, network=Linen(), **SMALL.get(name, {}))
     state, other = update(key(1))[0], update(key(2))[0]
@@ -114,6 +115,7 @@ def test_each_library_has_both_modes_and_targets_follow_its_statistics(network):
     )
 
 
+@pytest.mark.long
 def test_an_nnx_network_with_statistics_and_noise_resumes_exactly(tmp_path):
     config = DQN["config"].replace(
         network=Nnx, noisy=True, normalize_obs=True, normalize_rewards=True
@@ -165,6 +167,7 @@ def test_the_value_loss_reaches_the_policys_torso_only_if_it_is_shared(shared):
 
 
 @pytest.mark.parametrize("name", ["dqn", "pqn", "sac", "td3", "reinforce", "q_actor_critic"])
+@pytest.mark.long
 def test_normalization_sees_each_batch(name):
     settings = {
         "normalize_obs": True,

@@ -282,6 +282,7 @@ for error in ZeroDivisionError("zero"), Local("local"):
 
 
 @only_on_cpu
+@pytest.mark.long
 def test_two_processes_with_two_devices_each_match_one_device(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -55,6 +55,7 @@ def assert_values(q, expected):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.long
 def test_the_best_next_action_is_discounted_back(target):
     first, second = np.linspace(0, 0.7, 8), np.array([0, -1, 2, 0.5, 0, 1, -2, 0])
     assert_values(learned(probes.two_steps(first, second), target)[0], [first + 0.8 * 2, second])
@@ -115,6 +116,7 @@ COUNTING = optax.stateless(lambda grads, params: jax.tree.map(jnp.ones_like, gra
         (13, 3.0, 65, 117),  # 26, and 39 more
     ],
 )
+@pytest.mark.long
 def test_update_and_sync_counts(num_envs, ratio, steps, updates):
     config = TABULAR.replace(
         num_envs=num_envs,
@@ -283,6 +285,7 @@ def test_a_warm_start_from_a_finished_decay_learns_or_is_refused():
         assert not np.array_equal(*kernels)
 
 
+@pytest.mark.long
 def test_the_gradient_through_a_run_equals_a_finite_difference():
     # Actions are all random, so the result is continuous in gamma.
     config = TABULAR.replace(
@@ -303,6 +306,7 @@ def test_the_gradient_through_a_run_equals_a_finite_difference():
 @pytest.mark.parametrize(
     ("env", "make_key"), [("CartPole-v1", jax.random.key), ("Breakout-MinAtar", jaxrl.seed_key)]
 )
+@pytest.mark.long
 def test_the_whole_program_lowers_for_accelerators(env, make_key):
     run = jaxrl.make_train(env, "dqn")
     program = jax.jit(jax.vmap(lambda seed: run(make_key(seed))))
@@ -327,6 +331,7 @@ def test_the_loop_never_copies_the_replay_buffer(mapped):
         ("CartPole-v1", dqn, {"prioritized": True, "batch_size": 1, "max_grad_norm": None}),
     ],
 )
+@pytest.mark.long
 def test_nor_does_it_with_one_environment_or_priorities(jit, env, algorithm, settings):
     small = {"num_envs": 1, "replay_ratio": 1, "learning_starts": 0, "network": jaxrl.MLP(())}
     run = jaxrl.make_train(env, algorithm.Config(buffer_size=4_816, **small, **settings), 99)

@@ -123,6 +123,7 @@ def test_traced_bounds_give_the_run_that_plain_ones_do():
         ("Pendulum-v1", 200, False),
     ],
 )
+@pytest.mark.long
 def test_a_task_ends_as_its_original_does(name, limit, terminates):
     task = make_task(jaxrl.make_env(name, {"max_steps_in_episode": limit}))
 

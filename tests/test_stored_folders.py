@@ -31,6 +31,7 @@ def test_agents_act_and_value_as_they_did(name, stage):
 
 
 @pytest.mark.parametrize("name", STORING["ODD_ENVS"])
+@pytest.mark.long
 def test_agents_keep_the_reading_of_spaces_and_rewards_that_they_learned_with(name, tmp_path):
     code = {"env": STORING["ODD_ENVS"][name], "config": STORING["ODD_CONFIG"]}
     out = shutil.copytree(DATA / "0.2.0" / name, tmp_path / "run")

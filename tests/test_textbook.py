@@ -107,6 +107,7 @@ def curves(env, config, steps, runs, episodes):
     return states, metrics["episode_returns"], metrics["episode_lengths"]
 
 
+@pytest.mark.long
 def test_double_q_learning_escapes_maximization_bias():
     def share_left(double):
         config = q_learning.Config(learning_rate=0.1, gamma=1, double=double, **EPSILON)

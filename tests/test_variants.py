@@ -65,6 +65,7 @@ def test_a_variant_has_its_parents_presets_and_priorities_but_its_own_defaults()
 
 
 @pytest.mark.parametrize("injected", [False, True])
+@pytest.mark.long
 def test_a_warm_start_restarts_a_schedule_inside_optax(injected):
     sgd = optax.inject_hyperparams(optax.sgd) if injected else optax.sgd
     config = a2c.Config(network=jaxrl.MLP(()), optimizer=sgd(optax.linear_schedule(0.1, 0, 1)))
@@ -109,6 +110,7 @@ def test_the_gradient_norm_is_that_before_clipping(limit):
     assert_close(metrics.gradient_norm, optax.tree.norm(step) / RATE, 1e-4)
 
 
+@pytest.mark.long
 def test_a_sampled_norm_is_that_of_every_sixteenth_update():
     def norms(limit):
         config = dqn.Config(**{**LINEAR, "max_grad_norm": limit}, learning_starts=0)

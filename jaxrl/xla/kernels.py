@@ -31,7 +31,7 @@ UNFUSABLE = {"convolution", "custom-call", "dot", "scatter"}
 LARGE = 2**12  # results past this size hide their launch, and get better code alone
 # Two hashes' worth. In a joined kernel, the time to vectorize a loop over a longer chain of them,
 # as from a seed to a layer's first weights, grows exponentially.
-MOST_XORS = 48
+MOST_XORS = 96
 ONE_KERNEL = 'frontend_attributes={xla_cpu_small_call="true"}'
 
 _COMPUTATION = re.compile(r"^((?:ENTRY )?%(\S+) [^\n]*\{)\n(.*?)\n\}$", re.MULTILINE | re.DOTALL)
