@@ -2,7 +2,7 @@
 
     python benchmarks/defaults.py                  # every cell, to results/defaults.json
     python benchmarks/defaults.py ppo Swimmer      # the cells whose names contain all these words
-    python benchmarks/defaults.py --table          # what is recorded, as docs/defaults.md has it
+    python benchmarks/defaults.py --table          # only rewrite the table in docs/defaults.md
 
 The actions' rows also give the random scores of the named suites.
 """
@@ -80,18 +80,20 @@ def cell(curve, floor):
     )
 
 
-def table():
+def write_table():
     rows = json.loads((HERE / "results" / "defaults.json").read_text())
     names = list(dict.fromkeys(DISCRETE + CONTINUOUS))
     lines = [["task", "random", "constant", *(f"`{x}`" for x in names)], ["---"] * (3 + len(names))]
     for env in env_names():
-        if actions := rows.get(f"actions {env}"):
+        runs = [rows.get(f"{name} {env}") for name in names]
+        if any(runs) and (actions := rows.get(f"actions {env}")):
             floors = actions["random"], actions["constant"]
-            runs = (rows.get(f"{name} {env}") for name in names)
             cells = (cell(run["curve"], max(floors)) if run else "" for run in runs)
             lines.append([env, *(f"{x:.3g}" for x in floors), *cells])
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return re.sub(r"-?[\d.]+e\+\d+", lambda x: f"{float(x[0]):,.0f}", text)
+    text = re.sub(r"-?[\d.]+e\+\d+", lambda x: f"{float(x[0]):,.0f}", text)
+    page = HERE.parent / "docs" / "defaults.md"
+    page.write_text(re.sub(r"\| task \| random .*(\n\|.*)*", text, page.read_text()))
 
 
 def main():
@@ -101,7 +103,7 @@ def main():
     parser.add_argument("--table", action="store_true", help="Run nothing.")
     flags = parser.parse_args()
     if flags.table:
-        return print(table())
+        return write_table()
     for env in env_names():
         for name in ("actions", *DISCRETE, *CONTINUOUS[1:]):
             if not all(re.search(word, f"{name} {env}") for word in flags.words):
@@ -112,6 +114,7 @@ def main():
                 )
                 print(name, env, row, flush=True)
                 record("defaults", {f"{name} {env}": row})
+                write_table()
 
 
 if __name__ == "__main__":
