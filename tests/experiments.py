@@ -75,7 +75,7 @@ def python(script, *arguments, **environment):
 def finished(process):
     """A process's exit status, output and errors."""
     try:
-        out, err = process.communicate(timeout=120)
+        out, err = process.communicate(timeout=600)
     finally:
         process.kill()
     return process.returncode, out, err

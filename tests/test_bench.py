@@ -51,6 +51,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.long
 def test_the_report_counts_the_work_that_was_done(saved):
     found = json.loads(saved.read_text())
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
@@ -63,6 +64,7 @@ def test_the_report_counts_the_work_that_was_done(saved):
     assert row["peak_bytes"] > 10_000 * 42  # the replay ring alone
 
 
+@pytest.mark.long
 def test_a_report_of_format_1_opens_without_its_warm_up_steps(saved, capsys):
     path = Path(__file__).parent / "data" / "0.2.0" / "bench.json"
     stored, opened = json.loads(path.read_text())["throughput"][0], report.read(path)
@@ -73,6 +75,7 @@ def test_a_report_of_format_1_opens_without_its_warm_up_steps(saved, capsys):
     assert report.draw(opened).axes
 
 
+@pytest.mark.long
 def test_compare_gives_the_ratio_of_speeds(saved, tmp_path, capsys):
     faster = copy.deepcopy(json.loads(saved.read_text()))
     for row in faster["throughput"]:

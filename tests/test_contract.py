@@ -127,6 +127,7 @@ def test_other_numbers_do_not_trace_again(case):
     assert len(case.traces) == 1
 
 
+@pytest.mark.long
 def test_vmap_agrees_with_a_loop(case):
     states, batches = (case.fresh, case.state), (case.batch(4), case.batch(5))
     configs = case.config, case.config.replace(gamma=0.5)

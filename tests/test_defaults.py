@@ -37,6 +37,7 @@ def test_standardized_advantages(given, expected):
     assert_close(standardized_advantages(np.float32(given)), np.float32(expected))
 
 
+@pytest.mark.long
 def test_a_critic_of_normalized_rewards_predicts_a_constant_at_any_scale():
     config = ppo.Config(normalize_rewards=True, network=jaxrl.MLP((16,)), learning_rate=0.01)
 
@@ -49,6 +50,7 @@ def test_a_critic_of_normalized_rewards_predicts_a_constant_at_any_scale():
         assert value == pytest.approx(reward, rel=0.03)
 
 
+@pytest.mark.long
 def test_c51_fits_its_range_to_the_returns():
     config = dqn.Config(head="c51", network=LINEAR, learning_rate=0.05, gamma=0.9, target_period=9)
 

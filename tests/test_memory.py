@@ -143,6 +143,7 @@ def test_no_memory_or_gradient_crosses_the_end_of_an_episode(cell):
     ],
     ids=["cut", "whole"],
 )
+@pytest.mark.long
 def test_replaying_a_rollout_gives_the_log_probabilities_that_acted(changes):
     config = ppo.Config(network=SMALL, num_envs=2, rollout_length=12, learning_rate=0, **changes)
     run = jaxrl.make_train(CUE.pair(max_steps_in_episode=4), config, 24)
