@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-from contenders.recording import record
+from contenders.recording import record, replace_table
 
 import jaxrl
 from jaxrl.core.masks import uniform
@@ -92,8 +92,7 @@ def write_table():
             lines.append([env, *(f"{x:.3g}" for x in floors), *cells])
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     text = re.sub(r"-?[\d.]+e\+\d+", lambda x: f"{float(x[0]):,.0f}", text)
-    page = HERE.parent / "docs" / "defaults.md"
-    page.write_text(re.sub(r"\| task \| random .*(\n\|.*)*", text, page.read_text()))
+    replace_table("defaults.md", "| task | random ", text)
 
 
 def main():

@@ -8,11 +8,10 @@ Each cell's outcome goes to results/learning.json, and the table in docs/results
 
 import argparse
 import json
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-from contenders.recording import record
+from contenders.recording import record, replace_table
 
 import jaxrl
 
@@ -143,8 +142,8 @@ def write_table():
     outcomes = json.loads((HERE / "results" / "learning.json").read_text())
     head = "| algorithm | environment | steps | updates | seeds | actions | return | target | |"
     rows = [row(cell, outcomes[cell.name]) for cell in CELLS if cell.name in outcomes]
-    table, page = "\n".join([head, "|---" * 9 + "|", *rows]), HERE.parent / "docs" / "results.md"
-    page.write_text(re.sub(r"\| algorithm \| environment .*(\n\|.*)*", table, page.read_text()))
+    table = "\n".join([head, "|---" * 9 + "|", *rows])
+    replace_table("results.md", "| algorithm | environment ", table)
 
 
 def main():

@@ -1,6 +1,7 @@
-"""Raw timings, as files in benchmarks/results."""
+"""Raw results, as files in benchmarks/results, and their tables in the manual."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -20,3 +21,9 @@ def record(name, rows):
         rows = (json.loads(path.read_text()) if path.exists() else {}) | rows
         lines = (f" {json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def replace_table(page, start, table):
+    """Put `table` in place of the one whose header begins with `start`, on a page of the manual."""
+    path = Path(__file__).parents[2] / "docs" / page
+    path.write_text(re.sub(re.escape(start) + r".*(\n\|.*)*", table, path.read_text()))
