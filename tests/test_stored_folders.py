@@ -10,6 +10,7 @@ import pytest
 from probes import assert_close
 
 import jaxrl
+from jaxrl.experiment import config_file
 from jaxrl.storage import migrations
 
 DATA = Path(__file__).parent / "data"
@@ -20,6 +21,16 @@ NAMES = ["dqn", "c51", "ppo", "sac", "cem"]
 
 def recorded(name):
     return json.loads((DATA / "0.2.0" / f"{name}.json").read_text())
+
+
+def test_a_stored_config_file_takes_nothing_from_todays_presets():
+    saved = config_file.read(DATA / "0.2.0/sac-finished/config.toml")
+    saved |= {"env": "Reacher-misc", "env_params": {}}
+    config = config_file.to_plan(saved).config
+    assert (config.head, config.normalize_obs, config.policy_delay) == ("scalar", False, 1)
+    assert config.weight_decay is config.noise_period is config.critic_network is None
+    del saved["config"]["tau"]  # now it is anyone's file, which the preset completes
+    assert config_file.to_plan(saved).config.head == "c51"
 
 
 @pytest.mark.parametrize("stage", ["finished", "half"])

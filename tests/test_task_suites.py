@@ -114,7 +114,12 @@ def test_a_stopped_suite_resumes_and_its_config_file_repeats_it(tmp_path, capsys
     assert "0.500 [" in (tmp_path / "t.md").read_text()
     with pytest.raises(InputError, match="memory_gib"):
         jaxrl.resume(out, 300, memory_gib=-1)
-    assert jaxrl.load(out).scores().shape == (2, 2)
+    waves = next(out.glob("01-*/waves"))  # so that only the second task cannot go on
+    waves.rename(tmp_path / "waves")
+    with pytest.raises(InputError, match="lost its checkpoints"):
+        jaxrl.resume(out, 300)
+    (tmp_path / "waves").rename(waves)
+    assert [x.steps for x in jaxrl.load(out).results.values()] == [200, 200]
     with pytest.raises(ZeroDivisionError):
         jaxrl.resume(out, 300, progress=False, callback=stop)
     assert "Resume the suite" in jaxrl.load(out).summary()

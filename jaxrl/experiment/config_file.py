@@ -18,6 +18,7 @@ from jaxrl.errors import InputError, unknown
 from jaxrl.experiment.planning import make_plan
 from jaxrl.networks import notation
 from jaxrl.runtime.plan import Options, Plan
+from jaxrl.storage import migrations
 
 Document = dict[str, Any]
 
@@ -102,6 +103,7 @@ def to_plan(document: Document, env: Any = None, config: Any = None, sweep: Any 
         changes = notation.read(document.get("config", {}), settings)
         for key in changes.keys() & {*TYPES, *field_types(Options)}:
             raise InputError(f"{key} belongs at the top of the file, above [config].")
+        changes = migrations.with_later_settings(document["algorithm"], settings, changes)
         config = presets.preset(document["algorithm"], env, options.get("steps"), **changes)
     if sweep is None and "sweep" in document:
         sweep = _read_sweep(document["sweep"], settings)

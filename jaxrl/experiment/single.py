@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +80,7 @@ def start(
     start_from: Any = None,
 ) -> Result:
     """Train a new plan."""
-    _check_callback(callback)
+    check_callback(callback)
     is_path = isinstance(start_from, str | os.PathLike)
     if start_from is not None:
         plan = starting_from(plan, load(start_from) if is_path else start_from)
@@ -115,34 +115,50 @@ def resume(
     **options: Any,
 ) -> Result:
     """See `jaxrl.resume`."""
-    _check_callback(callback)
+    check_callback(callback)
     path = folder.locate(path)
     folder.read_manifest(path)  # so that no lock file lands in some other folder
     with contextlib.ExitStack() as stack:
         stack.enter_context(shown(checked_flag("progress", progress)))
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         manifest = folder.read_manifest(path)
-        before = manifest["experiment"]["steps"]
-        steps = manifest.get("extending_to", before) if steps is None else steps
-        steps = checked_number("steps", steps, int, low=before)
-        try:
-            plan = manifests.replan(folder.lasting(manifest, steps), env, config, sweep)
-            plan = dataclasses.replace(
-                plan,
-                options=plan.options.replace(**options),
-                starts=folder.read_starts(path, manifest),
-            )
-            if steps > before:
-                _refuse_spent_rates(plan, before)
-            if plan.setups[0].task.is_outside and (steps > before or "finished" not in manifest):
-                warnings.warn(FRESH_EPISODES, stacklevel=2)
-            with waiting("Tracing"):
-                processes.on_each(lambda: placement.check_fit(plan, saves=True))
-            manifest = processes.on_each(lambda: folder.reopen(path, manifest, steps))[0]
-            processes.on_first(lambda: folder.write_manifest(path, manifest))
+        plan = resumed_plan(path, manifest, steps, env=env, config=config, sweep=sweep, **options)
+        steps, before = plan.options.steps, manifest["experiment"]["steps"]
+        if plan.setups[0].task.is_outside and (steps > before or "finished" not in manifest):
+            warnings.warn(FRESH_EPISODES, stacklevel=2)
+        manifest = processes.on_each(lambda: folder.reopen(path, manifest, steps))[0]
+        processes.on_first(lambda: folder.write_manifest(path, manifest))
+        with _resuming():
             return _execute(plan, manifest, path, progress, callback)
-        except TooLargeError as error:
-            raise TooLargeError(error.problem, error.on_resume) from None
+
+
+def resumed_plan(
+    path: Path, manifest: Any, steps: Any, *, env: Any, config: Any, sweep: Any, **options: Any
+) -> Plan:
+    """The plan that takes a folder on to `steps`, or the reason for none. It writes nothing."""
+    before = manifest["experiment"]["steps"]
+    steps = manifest.get("extending_to", before) if steps is None else steps
+    steps = checked_number("steps", steps, int, low=before)
+    with _resuming():
+        plan = manifests.replan(folder.lasting(manifest, steps), env, config, sweep)
+        plan = dataclasses.replace(
+            plan, options=plan.options.replace(**options), starts=folder.read_starts(path, manifest)
+        )
+        if steps > before:
+            _refuse_spent_rates(plan, before)
+        with waiting("Tracing"):
+            processes.on_each(lambda: placement.check_fit(plan, saves=True))
+    processes.on_each(lambda: folder.check_resumable(path, manifest))
+    return plan
+
+
+@contextlib.contextmanager
+def _resuming() -> Iterator[None]:
+    """A folder's sizes are fixed, so a lack of memory has other remedies."""
+    try:
+        yield
+    except TooLargeError as error:
+        raise TooLargeError(error.problem, error.on_resume) from None
 
 
 def carry_out(plan: Plan, path: Path | None, progress: bool, callback: Callback | None) -> Result:
@@ -192,7 +208,8 @@ def load(
     return _result(manifest, outcomes, plan)
 
 
-def _check_callback(callback: Any) -> None:
+def check_callback(callback: Any) -> None:
+    """Refuse what cannot be called, before anything is written."""
     if callback is not None and not callable(callback):
         raise InputError(f"callback must be a function of a Progress, not {callback!r}.")
 

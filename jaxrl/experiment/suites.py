@@ -156,22 +156,20 @@ def as_toml(tasks: Mapping[str, Any], references: Mapping[str, Reference]) -> st
 def resume(path: Path, steps: Any, *, progress: bool, callback: Any, **given: Any) -> Suite:
     """See `jaxrl.resume`."""
     index, results = folder.read_index(path / INDEX, "tasks", "references"), {}
+    single.check_callback(callback)
     with contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         parts = _parts(path, index, given.pop("env"), given.pop("config"))
         if (steps := index.get("extending_to") if steps is None else steps) is not None:
-            for label, (own, _) in parts.items():  # so that none is extended if one cannot be
-                taken = folder.read_manifest(own)["experiment"]["steps"]
+            for label, (own, objects) in parts.items():  # so that none is extended if one cannot be
+                manifest = folder.read_manifest(own)
+                taken = manifest["experiment"]["steps"]
                 steps = checked_number(f"steps, for {label},", steps, int, low=taken)
+                single.resumed_plan(own, manifest, steps, **objects, **given)
             _write_index(path, index | {"extending_to": steps})
         for label, (own, objects) in parts.items():
             feedback: Any = {"progress": progress, "callback": announced(label, progress, callback)}
-            try:
-                results[label] = single.resume(own, steps, **objects, **feedback, **given)
-            except InputError:
-                if not results:  # nothing has been extended, so the old results stand
-                    _write_index(path, index)
-                raise
+            results[label] = single.resume(own, steps, **objects, **feedback, **given)
         _write_index(path, {key: x for key, x in index.items() if key != "extending_to"})
     return Suite(results, suites.checked_references(index["references"], results))
 

@@ -112,10 +112,14 @@ def lasting(manifest: dict[str, Any], steps: int) -> dict[str, Any]:
     return {**rest, "experiment": {**manifest["experiment"], "steps": steps}}
 
 
-def reopen(folder: Path, manifest: dict[str, Any], steps: int) -> dict[str, Any]:
-    """The manifest of a run that goes on to `steps`. Its old result stands until it gets there."""
+def check_resumable(folder: Path, manifest: dict[str, Any]) -> None:
+    """Refuse a finished run that has nothing to go on from."""
     if "finished" in manifest and not (folder / "waves").exists():
         raise InputError(f"{folder} has lost its checkpoints, in waves/. It can only be loaded.")
+
+
+def reopen(folder: Path, manifest: dict[str, Any], steps: int) -> dict[str, Any]:
+    """The manifest of a run that goes on to `steps`. Its old result stands until it gets there."""
     manifest = {key: x for key, x in manifest.items() if key != "extending_to"}
     manifest.setdefault("id", uuid.uuid4().hex[:16])
     if steps > manifest["experiment"]["steps"]:

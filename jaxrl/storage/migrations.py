@@ -24,6 +24,42 @@ from jaxrl.replay.ring import Ring
 from jaxrl.storage.arrays import Arrays
 from jaxrl.xla import packing
 
+_OPTIMIZER = "optimizer learning_rate decay_steps max_grad_norm"
+_EPSILON = f"{_OPTIMIZER} epsilon_start epsilon_end epsilon_steps"
+_POLICY = f"{_OPTIMIZER} initial_std learn_std critic_rate_scale"
+_ROLLOUT = "rollout_length noise_period"
+_A2C = f"""{_ROLLOUT} {_POLICY} normalize_obs normalize_rewards gae_lambda entropy_weight
+    normalize_advantages"""
+_REPLAY = f"""{_OPTIMIZER} batch_size buffer_size replay_ratio learning_starts n_step prioritized
+    priority_exponent importance_start importance_steps tau"""
+_DQN = f"""{_REPLAY} {_EPSILON} head loss atoms value_min value_max target target_period dueling
+    noisy noise_scale"""
+SAVED_SETTINGS = {  # besides num_envs, gamma, network and rescale_obs
+    "a2c": _A2C,
+    "cem": """population elite_fraction episodes_per_candidate shared_luck initial_std extra_std
+        extra_generations""",
+    "dqn": _DQN,
+    "dyna": f"{_DQN} planning_steps horizon model_network model_rate_scale",
+    "dyna_q": f"{_ROLLOUT} {_EPSILON} planning_steps model outcomes kappa",
+    "ppo": f"{_A2C} epochs minibatches clip_range",
+    "pqn": f"{_ROLLOUT} {_EPSILON} epochs minibatches td_lambda",
+    "prediction": f"{_OPTIMIZER} method n_step batch_episodes policy true_values state_weights",
+    "q_actor_critic": f"{_ROLLOUT} {_POLICY} td_lambda entropy_weight",
+    "q_learning": f"{_ROLLOUT} {_EPSILON} double",
+    "reinforce": f"{_POLICY} batch_episodes reward_to_go discount_weights baseline",
+    "sac": f"{_REPLAY} initial_temperature target_entropy",
+    "sarsa": f"{_ROLLOUT} {_EPSILON} n_step expected",
+    "td3": f"{_REPLAY} exploration_std smoothing_std smoothing_clip policy_delay",
+}
+
+
+def with_later_settings(algorithm: str, settings: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """A config file spelt out every setting. No preset may fill in those added since."""
+    saved = f"num_envs gamma network rescale_obs {SAVED_SETTINGS.get(algorithm)}".split()
+    if algorithm not in SAVED_SETTINGS or not given.keys() >= {*saved}:
+        return given
+    return {x.name: x.default for x in dataclasses.fields(settings)} | given
+
 
 def stored_arrays(folder: Path) -> Arrays:
     """The arrays of an orbax folder, which are Zarr arrays in an OCDBT store."""
