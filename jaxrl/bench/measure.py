@@ -7,6 +7,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,8 @@ def measure(
     for name in names:
         work = WORKLOADS[name]
         work = work._replace(iterations=max(1, int(work.iterations * scale)))
-        seed_counts = sorted({1, cores, 4 * cores}) if placement.on_cpu() else work.gpu_seeds
+        # Each core takes its runs in turn, so more seeds than cores change nothing.
+        seed_counts = sorted({1, cores}) if placement.on_cpu() else work.gpu_seeds
         rows = [(work, seeds) for seeds in seed_counts]
         if name == "cartpole":
             rows += [(work.with_envs(count), 1) for count in ENV_COUNTS]
@@ -77,14 +79,14 @@ def throughput(work: Workload, seeds: int, repeats: int) -> dict[str, Any]:
     # An accelerator's run takes longer with more seeds, so it is shortened to match.
     shorter = 1 if placement.on_cpu() else max(1, seeds // 256)
     plan = planned(work._replace(iterations=work.iterations // shorter), seeds)
-    (_, compile_seconds), *timed = (steady_speed(plan) for _ in range(1 + repeats))
+    timed = [steady_speed(plan) for _ in range(repeats)]
     setup = plan.setups[0]
     iterations = [speed / setup.pace.steps for speed, _ in timed]
     placed = placement.place(plan, plan.members)
     return {
         "seeds": seeds,
         "num_envs": work.config.num_envs,
-        "compile_seconds": compile_seconds,
+        "compile_seconds": timed[0][1],
         "steps_per_second": _spread([speed for speed, _ in timed]),
         "updates_per_second": _spread([x * work.config.updates_per_call for x in iterations]),
         "flops": matrix_flops(setup.task.spec, work.config) * statistics.median(iterations),
@@ -128,13 +130,20 @@ def phases(work: Workload, repeats: int) -> dict[str, float]:
         {},
     ]
     steps = setup.pace.warm_up + setup.pace.steps * work.iterations
-    carry = jax.jit(Run(setup, steps).init)(programs.seed_key(0))
-    totals = [0.0]
-    for functions in stand_ins:
+    key, init = programs.seed_key(0), Run(setup, steps).init
+    shapes = jax.eval_shape(init, key)
+
+    def lowered(functions: Any) -> Any:
         run = Run(setup.replace(algorithm=dataclasses.replace(setup.algorithm, **functions)), steps)
-        program = jit(lambda carry, run=run: run.advance(carry, work.iterations)[1])
-        totals.append(statistics.median(_times(program, carry, repeats)) / work.iterations)
-    return dict(zip(PHASES, np.diff(np.maximum.accumulate(totals)).tolist(), strict=True))
+        return jit(lambda carry: run.advance(carry, work.iterations)[1]).lower(shapes)
+
+    with ThreadPoolExecutor() as pool:  # all are compiled before any is timed
+        start = pool.submit(jit(init).lower(key).compile)
+        compiled = [pool.submit(lowered(functions).compile) for functions in stand_ins]
+    carry = start.result()(key)
+    totals = [statistics.median(_times(x.result(), carry, repeats)) for x in compiled]
+    added = np.diff(np.maximum.accumulate([0, *totals])) / work.iterations
+    return dict(zip(PHASES, added.tolist(), strict=True))
 
 
 def time_to_solve(repeats: int) -> dict[str, Any]:

@@ -42,7 +42,8 @@ class Workload(NamedTuple):
     def with_envs(self, num_envs: int) -> "Workload":
         """One update of DQN after each step of so many environments."""
         config = self.config.replace(num_envs=num_envs, replay_ratio=1 / num_envs)
-        return self._replace(config=config)
+        shorter = max(1, num_envs // 256)  # as each iteration takes longer
+        return self._replace(config=config, iterations=max(1, self.iterations // shorter))
 
 
 _ADAM: Any = {"max_grad_norm": None, "learning_rate": 2.5e-4}
@@ -59,10 +60,10 @@ _ATARI = _MINATAR.replace(  # the network of Mnih et al. (2015)
 _PPO = ppo.Config(network=MLP(), num_envs=4, rollout_length=128, entropy_weight=0.01, **_ADAM)
 _SCREENS = make_env("Breakout-MinAtar", wrappers=[Screen, FrameStack])
 WORKLOADS = {
-    "cartpole": Workload("CartPole-v1", _CARTPOLE, 3_000).with_envs(10),
-    "minatar": Workload("Breakout-MinAtar", _MINATAR, 800).with_envs(4),
-    "atari": Workload(_SCREENS, _ATARI, 30, (1, 8, 64)).with_envs(4),
-    "ppo": Workload("CartPole-v1", _PPO, 200),
+    "cartpole": Workload("CartPole-v1", _CARTPOLE, 2_000).with_envs(10),
+    "minatar": Workload("Breakout-MinAtar", _MINATAR, 400).with_envs(4),
+    "atari": Workload(_SCREENS, _ATARI, 15, (1, 8, 64)).with_envs(4),
+    "ppo": Workload("CartPole-v1", _PPO, 100),
 }
 
 
