@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import probes
 import pytest
+from experiments import assert_same_result
 from probes import assert_close, key
 from test_replay import window
 
@@ -191,3 +192,15 @@ def test_runs_under_vmap_learn_the_same_with_shared_frames_and_copy_none():
     slots = frames.slot_count(jaxrl.env_spec(env).obs, 125, 8)
     assert f",{slots}," in text
     assert jax.default_backend() != "cpu" or probes.copies_in_loops(text, slots) == []
+
+
+@pytest.mark.long
+def test_a_run_with_shared_frames_resumes_as_if_unbroken(tmp_path):
+    config = dqn.Config(
+        network=jaxrl.ConvNet((2,), 8, (4,), 8), num_envs=2, batch_size=4, buffer_size=200
+    ).replace(learning_starts=20, n_step=2)
+    env, options = WORKLOADS["atari"].env, {"eval_episodes": 0, "log_every": 100, "progress": False}
+    assert frames.slot_count(jaxrl.env_spec(env).obs, 100, 2) is not None
+    jaxrl.train(env, config, 300, out=tmp_path / "run", **options)  # the ring has wrapped
+    resumed = jaxrl.resume(tmp_path / "run", 600, env=env, progress=False)
+    assert_same_result(resumed, jaxrl.train(env, config, 600, **options))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxrl.xla.products import kept_on_cpu
+
 
 class Model(NamedTuple):
     """For each state and action, a few slots that each count one outcome and average its reward."""
@@ -78,7 +80,8 @@ def observe(key: jax.Array, model: Model, real: Imagined, forget: bool) -> Model
 
 def sample(key: jax.Array, model: Model, count: int, offered: Any = None) -> Imagined:
     """Transitions from random seen states, by actions tried there or else by any `offered`."""
-    state_noise, action_noise, slot_noise = jax.random.uniform(key, (3, count))
+    noise = jax.random.uniform(key, (3, count))
+    state_noise, action_noise, slot_noise = kept_on_cpu(noise)  # or each lookup would draw it again
     state = _at(model.seen, state_noise * model.num_seen)
     tried = _at(model.last_tried, state) > 0 if offered is None else _at(offered, state)
     action = _pick(action_noise, tried)
