@@ -40,10 +40,7 @@ _DISTRAX = (
     "six==1.17.0"
 )
 _EQUINOX = "equinox==0.13.8 jaxtyping==0.3.11 wadler-lindig==0.1.8"
-_BASELINES = (
-    f"stable-baselines3==2.9.2 sbx-rl==0.28.0 {_DISTRAX} tqdm==4.70.2 torch==2.13.0 "
-    "sympy==1.14.0 mpmath==1.3.0 networkx==3.5 jinja2==3.1.6 markupsafe==3.0.3"
-)
+_BASELINES = f"stable-baselines3==2.9.2 sbx-rl==0.28.0 {_DISTRAX} tqdm==4.70.2 torch==2.13.0"
 # Only what jaxrl's own dependencies lack, so that every side has the same JAX, flax and optax.
 PINS = {
     "rejax": f"rejax==0.1.3 gymnax==0.0.9 {_DISTRAX}",
@@ -66,10 +63,14 @@ def install(peer: str) -> str | None:
     if stamp.exists() and stamp.read_text() == PINS[peer]:
         return None
     print(f"Installing {peer}", file=sys.stderr)
-    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target"]
-    done = subprocess.run([*pip, stamp.parent, *PINS[peer].split()], capture_output=True, text=True)
-    if done.returncode:
-        return f"pip failed: {last_error(done.stderr)}"
+    pip = [sys.executable, "-m", "pip", "install", "--upgrade", "--target", stamp.parent]
+    pins = PINS[peer].split()
+    # PyTorch needs none of jaxrl's libraries, and cannot be imported without its own.
+    torch = [pin for pin in pins if pin.startswith("torch==")]
+    for words in filter(None, [torch, ["--no-deps", *(pin for pin in pins if pin not in torch)]]):
+        done = subprocess.run([*pip, *words], capture_output=True, text=True)
+        if done.returncode:
+            return f"pip failed: {last_error(done.stderr)}"
     stamp.write_text(PINS[peer])
     return None
 

@@ -53,8 +53,8 @@ from .experiment.search_spaces import Range as Range
 from .experiment.single import train as train
 from .experiment.suites import train_suite as train_suite
 from .experiment.tuning import tune as tune
-from .loops.run import Run as Run
-from .loops.run import make_train as make_train
+from .loops.whole import Run as Run
+from .loops.whole import make_train as make_train
 from .networks.adapters import Network as Network
 from .networks.adapters import from_equinox as from_equinox
 from .networks.features import Aggregation as Aggregation

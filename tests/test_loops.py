@@ -253,6 +253,8 @@ def test_a_rollout_carries_what_acting_saw_and_chose(config):
         ("sarsa", {"network": jaxrl.TileCoding()}, "CartPole-v1", "needs bounds.*MLP"),
         ("sarsa", {"network": jaxrl.Fourier()}, "Catch-bsuite", "features here.*MLP"),
         ("sarsa", {"optimizer": "adam"}, "DynaMaze-textbook", "plain SGD"),
+        ("sarsa", {"weight_decay": 0.1}, "DynaMaze-textbook", "plain SGD"),
+        ("dqn", {"head": "c51", "value_max": 1, "normalize_rewards": True}, "CartPole-v1", "units"),
         ("q_learning", {}, "Pendulum-v1", "discrete actions.*sac"),
         ("pqn", {}, "Pendulum-v1", "discrete actions.*ppo"),
         ("sac", {}, "CartPole-v1", "continuous actions.*dqn"),
@@ -268,3 +270,27 @@ def test_an_algorithm_refuses_what_it_cannot_work_on_and_names_what_would(
     env = env or (Clock(), ClockParams(max_steps_in_episode=NO_LIMIT))
     with pytest.raises(InputError, match=advice):
         jaxrl.make_train(env, getattr(jaxrl, algorithm).Config(**settings), 10_000)
+
+
+def test_a_warm_start_continues_no_episode_and_no_schedule():
+    def restarted(config, change):
+        run = jaxrl.make_train("CartPole-v1", config, 100_000)
+        return jax.jit(lambda key: run.init(key, change(run.init(key).state)).state)(key())
+
+    def mid_episode(state):
+        return state.replace(normalizer=state.normalizer._replace(running_return=np.ones(2, "f4")))
+
+    state = restarted(jaxrl.a2c.Config(num_envs=2, normalize_rewards=True), mid_episode)
+    assert state.normalizer.running_return.tolist() == [0, 0]
+
+    def late(state):
+        return state.replace(search=state.search._replace(generation=np.int32(31)))
+
+    assert restarted(jaxrl.cem.Config(), late).search.generation == 0
+
+
+def test_a_run_is_refused_if_its_updates_would_overflow():
+    config = jaxrl.dyna_q.Config(num_envs=64, planning_steps=50)
+    jaxrl.make_train("DynaMaze-textbook", config, 42_000_000)  # 51 updates a step: 2.142e9
+    with pytest.raises(InputError, match="counts at most"):
+        jaxrl.make_train("DynaMaze-textbook", config, 43_000_000)

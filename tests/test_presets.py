@@ -14,7 +14,7 @@ import jaxrl
 from jaxrl import InputError, presets
 from jaxrl.algorithms import registry
 from jaxrl.envs.adapt import make_task
-from jaxrl.loops.run import make_setup
+from jaxrl.loops.setups import make_setup
 
 FILES = {
     file.name.removesuffix(".toml"): tomllib.loads(file.read_text("utf-8"))
@@ -122,3 +122,11 @@ def test_schedules_stretch_for_a_longer_run_but_not_a_shorter(own_presets):
 def test_a_config_of_ones_own_needs_steps():
     with pytest.raises(InputError, match="Give steps"):
         jaxrl.make_train("CartPole-v1", jaxrl.ppo.Config())
+
+
+def test_mujocos_preset_does_not_take_atari():
+    def matches(name):
+        return any(fnmatch.fnmatchcase(f"gymnasium/{name}", x) for x in FILES["ppo"])
+
+    assert all(matches(f"{x}-v5") for x in ("Ant", "HalfCheetah", "Walker2d"))
+    assert not matches("ALE/Pong-v5")

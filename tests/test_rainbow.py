@@ -52,6 +52,15 @@ def quantile_loss(quantiles, targets):
     return total
 
 
+@pytest.mark.parametrize("loss", ["huber", "mse"])
+def test_quantiles_of_a_skewed_return_have_its_mean(loss):
+    head = dqn.q_head(dqn.Config(head="quantile", atoms=10, loss=loss))
+    target = np.float32([0] * 9 + [1_000])
+    slope = jax.grad(lambda x: head.penalty(x, target))
+    best = jax.lax.fori_loop(0, 20_000, lambda _, x: x - 20 * slope(x), np.zeros(10, "f4"))
+    assert head.mean(best) == pytest.approx(100, abs=3)  # its expectiles have a mean of 180
+
+
 def test_the_c51_projection():
     head = dqn.q_head(dqn.Config(head="c51", atoms=4, value_min=-1, value_max=2))
     logits = np.log(np.float32([0.1, 0.2, 0.3, 0.4]))[:, None].repeat(5, 1)

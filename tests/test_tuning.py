@@ -146,7 +146,9 @@ def test_the_command_line_writes_a_config_file_that_train_takes(tmp_path, capsys
     assert told["changes"].items() <= tomllib.loads(best.read_text())["config"].items()
     assert main(["train", "--config", str(best)]) == main(["resume", str(tmp_path / "s")]) == 0
     assert "3 trials of 1 seeds" in capsys.readouterr().out
-    assert jaxrl.load(tmp_path / "s").preset.steps == 200 and (tmp_path / "s" / "plot.png").exists()
+    tuned = jaxrl.load(tmp_path / "s").preset
+    assert tuned.lasting(2_000).config.epsilon_steps == 10 * tuned.config.epsilon_steps
+    assert tuned.steps == 200 and (tmp_path / "s" / "plot.png").exists()
 
 
 @pytest.mark.parametrize("name", sorted({*BUILT_IN} - {"prediction"}))
@@ -176,3 +178,8 @@ def test_a_default_space_is_valid_and_needs_one_program(name):
 def test_a_bad_space_is_refused(space, message):
     with pytest.raises(InputError, match=message):
         jaxrl.tune("CartPole-v1", "dqn", space)
+
+
+def test_the_default_space_brings_no_epsilon_to_noisy_networks():
+    space = search_spaces.default_space([make_plan("CartPole-v1", "rainbow", 1, None)])
+    assert "learning_rate" in space and not space.keys() & {"epsilon_end", "epsilon_steps"}

@@ -32,7 +32,6 @@ from jaxrl.networks import noisy, optimizers
 from jaxrl.networks.layers import Dense
 from jaxrl.networks.normalization import (
     Moments,
-    RewardScaleConfig,
     reward_moments,
     reward_scale,
     with_scaled_rewards,
@@ -43,7 +42,7 @@ from jaxrl.networks.torsos import features_of
 from jaxrl.networks.variables import apply, followed, gradients
 
 
-class Config(EpsilonConfig, HeadConfig, RewardScaleConfig, OptimizerConfig, SequenceConfig):
+class Config(EpsilonConfig, HeadConfig, OptimizerConfig, SequenceConfig):
     """DQN's settings. They combine freely."""
 
     target: Literal["max", "double", "clipped", "two_estimators"] = setting(

@@ -121,7 +121,6 @@ def update(
     """`epochs` shuffled passes toward the λ-returns of a `[time, env, ...]` rollout."""
     shape = check_batch(batch, state.spec, "time", "env")
     batch = with_memory(_hidden_after, state, batch, config)
-    flat = merge_axes(batch)
     state, batch = with_scaled_rewards(state, batch, config.gamma)
     next_value = each(
         lambda obs: _q(state.q.params, state.spec, obs, config).max(-1),
@@ -144,7 +143,7 @@ def update(
             metrics, gradient_norm=norm
         )
 
-    state, metrics = run_epochs(key, learn, state, (flat, targets.ravel()), config)
+    state, metrics = run_epochs(key, learn, state, (merge_axes(batch), targets.ravel()), config)
     return state.replace(steps=state.steps + shape[0] * shape[1]), metrics
 
 

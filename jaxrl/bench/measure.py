@@ -20,7 +20,8 @@ from jaxrl.bench.workloads import WORKLOADS, Workload, matrix_flops
 from jaxrl.envs.adapt import make_task
 from jaxrl.experiment import single
 from jaxrl.experiment.planning import make_plan
-from jaxrl.loops.run import Run, make_setup
+from jaxrl.loops.setups import make_setup
+from jaxrl.loops.whole import Run
 from jaxrl.runtime import placement, programs
 from jaxrl.runtime.plan import Plan
 from jaxrl.runtime.progress import Progress

@@ -82,7 +82,7 @@ def check_batch(batch: Transition, spec: Spec, *axes: str) -> tuple[int, ...]:
     if isinstance(batch.memory, Memory):
         found["memory"] = np.shape(batch.memory.fresh)
     if batch.mask is not None and "episode" not in axes:
-        raise InputError("batch.mask is for whole episodes. Use batch.weight to leave samples out.")
+        raise InputError("batch.mask is for whole episodes. Here, pass only the real samples.")
     for name, shape in found.items():
         if shape != leading:
             raise InputError(

@@ -50,10 +50,8 @@ def replan(manifest: dict[str, Any], env: Any, config: Any, sweep: Any) -> Plan:
         config = migrations.with_saved_range(config, saved["config"])
     plan = config_file.to_plan(saved, env, config, sweep)
     now = config_file.from_plan(plan)
-    if saved["env"].removeprefix(notation.CUSTOM) in now.get("env_arguments", {}).get(
-        "classes", []
-    ):
-        now["env"] = saved["env"]  # a task without a name once went by that of its outer wrapper
+    if manifest["first_format"] == 1:
+        now = migrations.with_saved_name(now, saved["env"])
     pairs = [*_pairs(saved, now)]
     if env is not None and "task" in manifest:
         pairs += [

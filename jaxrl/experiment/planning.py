@@ -15,7 +15,8 @@ from jaxrl.envs.adapt import Env, make_task, remade, resolved
 from jaxrl.envs.make import change_params
 from jaxrl.errors import InputError, TooLargeError
 from jaxrl.loops.carry import Setup
-from jaxrl.loops.run import LOG_POINTS, checked_steps, make_setup
+from jaxrl.loops.setups import checked_steps, make_setup
+from jaxrl.loops.whole import LOG_POINTS
 from jaxrl.runtime.plan import ENV_PREFIX, Options, Plan
 
 Sweep = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]

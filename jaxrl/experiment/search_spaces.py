@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.algorithms import registry
+from jaxrl.algorithms.parts.configs import EpsilonConfig
 from jaxrl.algorithms.parts.estimators import Estimator, EstimatorConfig
 from jaxrl.core.settings import checked_flag, checked_number, field_types
 from jaxrl.errors import InputError, unknown
@@ -82,6 +83,8 @@ def default_space(plans: list[Plan]) -> Space:
             "decay_steps": [steps],
         }
         space |= {name: x for name, x in lengths.items() if name in vars(config)}
+    if isinstance(config, EpsilonConfig) and config.epsilon_start == 0:  # it explores otherwise
+        space = {name: x for name, x in space.items() if not name.startswith("epsilon")}
     return space
 
 

@@ -26,7 +26,7 @@ from jaxrl.experiment import config_file, manifests, sampling, search_spaces, si
 from jaxrl.experiment.planning import make_plan
 from jaxrl.experiment.search_spaces import Range, Space
 from jaxrl.networks import notation
-from jaxrl.presets import Preset
+from jaxrl.presets import Preset, durations
 from jaxrl.runtime import placement, processes
 from jaxrl.runtime.plan import Plan
 from jaxrl.runtime.progress import Callback
@@ -126,7 +126,9 @@ def resume(
 ) -> Tuning:
     """See `jaxrl.resume`."""
     if steps is not None:
-        raise InputError("A study cannot be extended. Train its best.toml for more steps.")
+        raise InputError(
+            "A study cannot be extended. Train its best.toml with more steps and decay_steps."
+        )
     with contextlib.ExitStack() as stack:
         processes.on_first(lambda: stack.enter_context(folder.locked(path)))
         index = _read(path)
@@ -253,12 +255,13 @@ class _Study:
 
     def preset(self) -> Preset:
         setting = self._setting(self.index["finalists"][self.index["winner"]])
-        each = {
-            label: Preset(
-                x.config.replace(**setting), x.options.steps, x.options.greedy, f"{x.source}, tuned"
-            )
-            for label, x in self.plans.items()
-        }
+
+        def tuned(plan: Plan) -> Preset:
+            config, steps = plan.config.replace(**setting), plan.options.steps
+            source = f"{plan.source}, tuned"
+            return Preset(config, steps, plan.options.greedy, source, durations(config, steps))
+
+        each = {label: tuned(plan) for label, plan in self.plans.items()}
         first = next(iter(each.values()))
         if "" in each:
             return first

@@ -7,6 +7,7 @@ own, as a shell pattern, or else the first that names its kind. Keys above the t
 import dataclasses
 import fnmatch
 import tomllib
+from collections.abc import Container
 from fractions import Fraction
 from importlib import resources
 from typing import Any, NamedTuple
@@ -71,14 +72,21 @@ def preset(algorithm: str, env: Env, steps: int | None = None, **changes: Any) -
     source = source.replace("the ", f"{algorithm}'s ", 1) if algorithm in VARIANTS else source
     table |= {"num_envs": task.lanes} if task.lanes else {}
     config = found.Config(**{**notation.read(table, found.Config), **changes})
-    durations = tuple(
-        (field.name, Fraction(length, own_steps))
+    source += ", with changes" if changes else ""
+    shares = durations(config, own_steps, fixed=changes)
+    return Preset(config, own_steps, greedy, source, shares).lasting(steps)
+
+
+def durations(
+    config: Config, steps: int, fixed: Container[str] = ()
+) -> tuple[tuple[str, Fraction], ...]:
+    """The length of each schedule that is not `fixed`, as a share of `steps`."""
+    return tuple(
+        (field.name, Fraction(length, steps))
         for field in dataclasses.fields(config)
-        if field.metadata.get("duration") and field.name not in changes
+        if field.metadata.get("duration") and field.name not in fixed
         if (length := getattr(config, field.name)) is not None
     )
-    source += ", with changes" if changes else ""
-    return Preset(config, own_steps, greedy, source, durations).lasting(steps)
 
 
 def resolve(config: Config | Preset | str, env: Env, steps: int | None) -> Preset:

@@ -19,6 +19,7 @@ from jaxrl.envs.task import Task
 from jaxrl.errors import InputError
 from jaxrl.loops.log import Log
 from jaxrl.networks.normalization import MOST_MEAN
+from jaxrl.networks.notation import CUSTOM
 from jaxrl.presets import Preset
 from jaxrl.replay.ring import Ring
 from jaxrl.storage.arrays import Arrays
@@ -140,6 +141,12 @@ def with_saved_range(config: Any, saved: dict[str, Any]) -> Any:
     config = config.config if isinstance(config, Preset) else config
     unset = [x for x in ("value_min", "value_max") if getattr(config, x, 0) is None and x in saved]
     return config.replace(**{name: saved[name] for name in unset}) if unset else config
+
+
+def with_saved_name(experiment: dict[str, Any], saved: str) -> dict[str, Any]:
+    """A task without a name went by that of its outer wrapper."""
+    classes = experiment.get("env_arguments", {}).get("classes", [])
+    return experiment | {"env": saved} if saved.removeprefix(CUSTOM) in classes else experiment
 
 
 def with_whole_observations(config: Any) -> Any:

@@ -207,7 +207,7 @@ class OnlineConfig(RolloutConfig):
     rollout_length: int = setting(1, doc="Steps of each between updates.", low=1, static=True)
 
     @property
-    def updates_per_iteration(self) -> int:
+    def updates_per_call(self) -> int:
         return self.num_envs * self.rollout_length
 
 

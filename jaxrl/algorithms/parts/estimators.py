@@ -109,11 +109,12 @@ class Estimator(NamedTuple):
         if (
             config.optimizer not in (None, "sgd")
             or config.max_grad_norm is not None
+            or config.weight_decay is not None
             or config.normalize_obs
         ):
             raise InputError(
                 "Tables and linear features use plain SGD: "
-                "unset optimizer, max_grad_norm and normalize_obs."
+                "unset optimizer, max_grad_norm, weight_decay and normalize_obs."
             )
         return Learner(jnp.zeros((approximator(spec, config).size(spec), outputs)), None)
 

@@ -12,22 +12,23 @@ import numpy as np
 import optax
 
 from jaxrl import rules
-from jaxrl.core.settings import Settings, is_traced, setting
+from jaxrl.core.settings import is_traced, setting
 from jaxrl.core.transition import Transition
 from jaxrl.errors import InputError
+from jaxrl.networks.normalization import RewardScaleConfig
 
 NARROWEST = 1e-5  # half of a range of returns, before any reward
 HORIZON = 1_000
 
 
-class HeadConfig(Settings):
+class HeadConfig(RewardScaleConfig):
     """The choice of head, and its loss."""
 
     head: Literal["scalar", "c51", "quantile"] = setting(
         "scalar", doc="Predict the mean return, or its distribution.", structural=True
     )
     loss: Literal["huber", "mse"] = setting(
-        "huber", doc="The penalty on an error, for scalar and quantile heads."
+        "huber", doc="The penalty on an error, for a scalar head."
     )
     atoms: int = setting(
         51,
@@ -58,6 +59,11 @@ class HeadConfig(Settings):
 
 def first_bound(config: HeadConfig) -> jax.Array | None:
     """What a state knows of the returns at first, if its head needs that."""
+    is_given = config.value_min is not None or config.value_max is not None
+    if config.head == "c51" and is_given and config.normalize_rewards:
+        raise InputError(
+            "normalize_rewards changes the units of returns. Set value_min and value_max to none."
+        )
     is_fitted = config.head == "c51" and (config.value_min is None or config.value_max is None)
     return jnp.float32(NARROWEST) if is_fitted else None
 
@@ -115,13 +121,11 @@ class Scalar:
         return rules.td_target(reward, discount, next_output)
 
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
-        return self.error_penalty(target - output)
+        error = target - output
+        return jnp.asarray(optax.huber_loss(error)) if self.config.loss == "huber" else error**2
 
     def priority(self, output: jax.Array, target: jax.Array) -> jax.Array:
         return jnp.abs(target - output)
-
-    def error_penalty(self, error: jax.Array) -> jax.Array:
-        return jnp.asarray(optax.huber_loss(error)) if self.config.loss == "huber" else error**2
 
 
 class _Distribution(Scalar):
@@ -136,9 +140,9 @@ class Quantile(_Distribution):
         return output.mean(0)
 
     def penalty(self, output: jax.Array, target: jax.Array) -> jax.Array:
-        """With `mse` they are expectiles."""
+        """Always Huber's. Squared errors would give expectiles, whose mean is not the return's."""
         target = jnp.broadcast_to(target, output.shape)
-        return rules.quantile_loss(output, target, self.error_penalty)
+        return rules.quantile_loss(output, target)
 
 
 @dataclasses.dataclass(frozen=True)

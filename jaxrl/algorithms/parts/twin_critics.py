@@ -16,12 +16,11 @@ from jaxrl.core.spec import Spec
 from jaxrl.core.transition import Transition
 from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
-from jaxrl.networks.normalization import RewardScaleConfig
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.variables import apply, followed
 
 
-class TwinConfig(HeadConfig, RewardScaleConfig, OptimizerConfig, CriticConfig, ReplayConfig):
+class TwinConfig(HeadConfig, OptimizerConfig, CriticConfig, ReplayConfig):
     """For off-policy actor-critics with continuous actions."""
 
     num_envs: int = setting(1, doc="Parallel environments.", low=1, static=True)
@@ -29,7 +28,7 @@ class TwinConfig(HeadConfig, RewardScaleConfig, OptimizerConfig, CriticConfig, R
         1.0, doc="Gradient updates per environment step.", low=1e-6, high=1e4, static=True
     )
     loss: Literal["huber", "mse"] = setting(
-        "mse", doc="The penalty on an error, for scalar and quantile heads."
+        "mse", doc="The penalty on an error, for a scalar head."
     )
     tau: float = setting(0.005, doc="The Polyak weight of each target update.", low=0, high=1)
     max_grad_norm: float | None = setting(None, doc="The norm to clip gradients to.", low=1e-12)
@@ -123,9 +122,9 @@ def learn(
     loss: Callable[..., Any],
 ) -> tuple[Critics, Any]:
     """One step of both online networks toward `target`, and the metrics of their `loss`."""
-    config = with_range(config, critics.bound)
+    ranged = with_range(config, critics.bound)
     online, fit, norm = optimizers.descend(
-        key, critics.online, lambda params: loss(params, spec, batch, target, config), config, step
+        key, critics.online, lambda params: loss(params, spec, batch, target, ranged), config, step
     )
     return critics._replace(online=online), with_metrics(fit, gradient_norm=norm)
 
