@@ -29,6 +29,7 @@ class Cell(NamedTuple):
     episodes: int = 100
     params: tuple = ()
     steps: int | None = None  # if not the preset's own
+    arguments: tuple = ()
 
     @property
     def name(self):
@@ -44,6 +45,8 @@ ZOO = {
 MUJOCO = {"Hopper": (3_000, None), "Walker2d": (3_700, 100_000), "HalfCheetah": (8_600, 100_000)}
 YOUNG_AND_TIAN = {"Breakout": 10, "SpaceInvaders": 44}
 PGX = {"Asterix": 22, "Breakout": 50, "Freeway": 63, "Seaquest": 54, "SpaceInvaders": 145}
+SOONER = {"Asterix": 1_500_000, "SpaceInvaders": 2_500_000}  # the start of the preset's run
+MINIMAL = (("use_minimal_action_set", True),)  # as Pgx's games have
 CELLS = [
     *(
         Cell("sac", f"gymnasium/{x}-v5", y, "floor", seeds=4, episodes=10, steps=steps)
@@ -70,7 +73,10 @@ CELLS = [
     Cell("dyna_q", "FrozenLake-misc", 0.744, "optimum", episodes=1_000),
     *(Cell("dqn", f"{x}-MinAtar", y, "Young and Tian", True, 4) for x, y in YOUNG_AND_TIAN.items()),
     Cell("rainbow", "SpaceInvaders-MinAtar", 92, "Obando-Ceron and Castro", True, 4),
-    *(Cell("pqn", f"{x}-MinAtar", y, "Pgx", True, 4) for x, y in PGX.items()),
+    *(
+        Cell("pqn", f"{x}-MinAtar", y, "Pgx", True, 4, steps=SOONER.get(x), arguments=MINIMAL)
+        for x, y in PGX.items()
+    ),
     *(Cell(name, "CartPoleNoVel-v1", 475, "floor", seeds=16) for name in ("ppo", "pqn", "dqn")),
     Cell("ppo", "PendulumNoVel-v1", -218, "zoo, LSTM", seeds=16),
     Cell("ppo", "MemoryChain-bsuite", 0.9, "floor", seeds=16, params=(("memory_length", 100),)),
@@ -86,7 +92,8 @@ CELLS = [
 
 
 def train(cell, seeds):
-    env = jaxrl.make_env(cell.env, dict(cell.params), published_protocol=cell.published_protocol)
+    protocol = dict(cell.arguments, published_protocol=cell.published_protocol)
+    env = jaxrl.make_env(cell.env, dict(cell.params), **protocol)
     chosen = range(FIRST_SEED, FIRST_SEED + (seeds or cell.seeds))
     episodes = 0 if cell.published_protocol else cell.episodes
     return jaxrl.train(

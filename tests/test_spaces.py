@@ -118,13 +118,12 @@ def test_traced_bounds_give_the_run_that_plain_ones_do():
         ("GaussianBandit-misc", 100, True),
         ("PointRobot-misc", 100, True),
         ("MetaMaze-misc", 20, True),
-        ("Freeway-MinAtar", 2_500, True),
-        ("Freeway-MinAtar", 100, False),
+        ("Freeway-MinAtar", 2_500, False),
         ("Pendulum-v1", 200, False),
     ],
 )
 @pytest.mark.long
-def test_a_task_ends_as_its_original_does(name, limit, terminates):
+def test_a_task_ends_for_good_only_where_it_shows_the_time(name, limit, terminates):
     task = make_task(jaxrl.make_env(name, {"max_steps_in_episode": limit}))
 
     def step(envs, _):

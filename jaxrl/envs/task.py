@@ -19,16 +19,15 @@ from jaxrl.envs.wrappers import ActionRepeat, layers
 from jaxrl.xla.platforms import by_platform
 from jaxrl.xla.rewrites import without_waits
 
-# gymnax reports these tasks' ends as time limits, where the originals end for good. All but Freeway
-# show the agent the time. Freeway's own timer is 2,500 steps, so a shorter limit is just a limit.
-ENDS_ON_TIME = {
-    bsuite.DiscountingChain: 0,
-    misc.BernoulliBandit: 0,
-    misc.GaussianBandit: 0,
-    misc.MetaMaze: 0,
-    misc.PointRobot: 0,
-    minatar.MinFreeway: 2_500,
-}
+# gymnax reports these tasks' ends as time limits, where they end for good and show the agent the
+# time. Freeway hides its timer, so ending there would be a loss that no state can explain.
+ENDS_ON_TIME = (
+    bsuite.DiscountingChain,
+    misc.BernoulliBandit,
+    misc.GaussianBandit,
+    misc.MetaMaze,
+    misc.PointRobot,
+)
 
 
 class Task(Environment):
@@ -85,9 +84,8 @@ class Task(Environment):
         obs, state, reward, terminated, truncated, info = self._in_each(
             self._step_one, key, len(jax.tree.leaves(action)[0]), state, action
         )
-        if (shortest := ENDS_ON_TIME.get(type(self.layers[0]))) is not None:
-            its_own = info.get("truncated", truncated)  # and not a wrapper's
-            terminated |= its_own & (self.params.max_steps_in_episode >= shortest)
+        if type(self.layers[0]) in ENDS_ON_TIME:
+            terminated |= info.get("truncated", truncated)  # its own, and not a wrapper's
         return Step(obs, state, reward, terminated, truncated, info["final_observation"], info)
 
     def draw(self, state: PyTree) -> Any:

@@ -15,17 +15,16 @@ ARITHMETIC = {"conv_general_dilated", "dot_general", "mul"}  # a replay ring is 
 # By the elements in a program's largest operand, from 0 up. Each option was measured to help on a
 # CPU, and other platforms ignore them.
 _WIDE: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-_IN_TURN = _WIDE | {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 OPTIONS_FROM = {
     # One core, since handing over a small operation costs more than it does. It compiles in half
     # the time, and runs as fast.
-    0: _IN_TURN
+    0: _WIDE
     | {
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
         "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
     },
-    2**16: _WIDE,  # operations overlap
-    2**20: _IN_TURN,  # each fills the cores alone, and the cache with them
+    2**16: _WIDE,  # operations overlap, and large ones are split between cores
 }
 
 
