@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import re
 import tomllib
 from importlib import resources
 
@@ -62,7 +63,7 @@ def test_every_table_is_reached_and_builds_a_config(algorithm, name):
         envs, source = [KINDS[name]], f" defaults for {name}"
     else:
         envs, source = fnmatch.filter(jaxrl.env_names(), name), f" preset for {name}"
-        envs = [name.replace("*", "x")] if "/" in name else envs
+        envs = [re.sub(r"\[(.)-.\]", r"\1", name).replace("*", "x")] if "/" in name else envs
     found = ((env, jaxrl.preset(algorithm, env)) for env in envs)
     env, preset = next((x for x in found if x[1].source.endswith(source)), (None, None))
     assert preset is not None, "no environment gets this table"
