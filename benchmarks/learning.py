@@ -101,16 +101,17 @@ def train(cell, seeds):
     )
 
 
-def training_returns(result):
+def training_returns(curves):
     """Each run's mean over the episodes that ended in the last twentieth of its steps."""
-    last = result.curves.query("step > 0.95 * step.max() and episodes > 0")
-    totals = (last["train_return"] * last["episodes"]).groupby(last["run"]).sum()
-    return (totals / last.groupby("run")["episodes"].sum()).to_numpy()
+    ended = curves.groupby("run")["episodes"].diff().fillna(curves["episodes"])  # from a total
+    last = curves.assign(ended=ended).query("step > 0.95 * step.max() and ended > 0")
+    totals = (last["train_return"] * last["ended"]).groupby(last["run"]).sum()
+    return (totals / last.groupby("run")["ended"].sum()).to_numpy()
 
 
 def measure(cell, seeds):
     result = train(cell, seeds)
-    scores = training_returns(result) if cell.published_protocol else result.scores()
+    scores = training_returns(result.curves) if cell.published_protocol else result.scores()
     actions = "greedy" if result.experiment["greedy"] else "sampled"
     iqm, low, high = map(float, jaxrl.stats.iqm(scores))
     return {

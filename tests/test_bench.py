@@ -4,6 +4,9 @@ import copy
 import json
 from pathlib import Path
 
+import learning
+import numpy as np
+import pandas as pd
 import pytest
 
 import jaxrl
@@ -100,3 +103,15 @@ def test_bad_input_is_refused_before_timing(arguments, cause, tmp_path, monkeypa
     assert main(["bench", *arguments]) == 2
     assert cause in capsys.readouterr().err
     assert (tmp_path / "taken.json").read_text() == "[]"
+
+
+def test_training_returns_weigh_each_late_episode_alike():
+    curves = pd.DataFrame(
+        {
+            "run": 0,
+            "step": [50, 96, 98, 100],
+            "episodes": [10, 11, 11, 14],
+            "train_return": [1, 20, np.nan, 60],
+        }
+    )
+    assert learning.training_returns(curves).tolist() == [(20 + 3 * 60) / 4]
