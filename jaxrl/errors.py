@@ -1,7 +1,8 @@
 """The errors that jaxrl raises."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # What Stable-Baselines3, CleanRL and PureJaxRL call our settings. The first that exists applies.
 USUAL_NAMES = {
@@ -62,6 +63,15 @@ class TooLargeError(InputError):
 
 class StorageError(OSError):
     """A run folder cannot be written or read. The message says why, and what is still intact."""
+
+
+@contextlib.contextmanager
+def about(label: str) -> Iterator[None]:
+    """Begin any `InputError` with the label of the part that it concerns."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -116,7 +116,7 @@ def test_a_stopped_suite_resumes_and_its_config_file_repeats_it(tmp_path, capsys
         jaxrl.resume(out, 300, memory_gib=-1)
     waves = next(out.glob("01-*/waves"))  # so that only the second task cannot go on
     waves.rename(tmp_path / "waves")
-    with pytest.raises(InputError, match="lost its checkpoints"):
+    with pytest.raises(InputError, match=r"30 steps: .* lost its checkpoints"):
         jaxrl.resume(out, 300)
     (tmp_path / "waves").rename(waves)
     assert [x.steps for x in jaxrl.load(out).results.values()] == [200, 200]
@@ -167,3 +167,9 @@ def test_a_bad_suite_is_refused_before_anything_is_made(envs, more, message, tmp
     with pytest.raises(InputError, match=message):
         jaxrl.train_suite(envs, "dqn", out=tmp_path / "suite", **more)
     assert not (tmp_path / "suite").exists()
+
+
+def test_a_config_files_suite_has_one_algorithm():
+    tasks = {name: {"algorithm": name, "env": "CartPole-v1"} for name in ("dqn", "ppo")}
+    with pytest.raises(InputError, match="one algorithm"):
+        config_file.to_plans({"suite": tasks})

@@ -14,9 +14,14 @@ from flax import struct
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import RolloutConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState, with_metrics
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.inputs import bind, completed, encoded, example
-from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network, value_network
+from jaxrl.algorithms.parts.policies import (
+    PolicyConfig,
+    descend_both,
+    policy_network,
+    value_network,
+)
 from jaxrl.algorithms.parts.sequences import memory_functions, with_memory
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.masks import with_flags
@@ -35,7 +40,7 @@ from jaxrl.networks.normalization import (
 from jaxrl.networks.optimizers import Learner, OptimizerConfig
 from jaxrl.networks.recurrent import hidden_after
 from jaxrl.networks.torsos import MLP
-from jaxrl.networks.variables import apply, gradients
+from jaxrl.networks.variables import apply
 from jaxrl.rules.distributions import Distribution, choose
 
 
@@ -208,17 +213,7 @@ def learn(
 ) -> tuple[State, Metrics]:
     """One step for both networks down a `loss`. `key` and the update's number drive dropout."""
     key = jax.random.fold_in(jax.random.key(0) if key is None else key, state.updates + 2)
-    params = state.policy.params, state.critic.params
-    grads, params, metrics = gradients(key, lambda x: loss(x, state.spec, samples, config), params)
-    policy, critic = (
-        state.policy._replace(params=params[0]),
-        state.critic._replace(params=params[1]),
-    )
-    policy = optimizers.step(policy, grads[0], config, state.steps)
-    critic = optimizers.step(critic, grads[1], config, state.steps, config.critic_rate_scale)
-    norm = jnp.hypot(*(optimizers.norm(one, config) for one in grads))
-    state = state.replace(policy=policy, critic=critic, updates=state.updates + 1)
-    return state, with_metrics(metrics, gradient_norm=norm)
+    return descend_both(key, state, lambda x: loss(x, state.spec, samples, config), config)
 
 
 @explains_misuse

@@ -13,7 +13,7 @@ import optax
 from flax import struct
 
 from jaxrl.algorithms.parts.configs import EpisodeConfig
-from jaxrl.algorithms.parts.contract import Algorithm, TrainState, restart
+from jaxrl.algorithms.parts.contract import Algorithm, TrainState
 from jaxrl.algorithms.parts.inputs import actor_inputs, actor_torso, bind, encoded, example
 from jaxrl.core import masks
 from jaxrl.core.arguments import explains_misuse
@@ -65,6 +65,10 @@ class State(TrainState):
     candidates: PyTree
     spec: Spec = struct.field(pytree_node=False)
     variables: PyTree = None  # the network's others, which all candidates share
+
+    def restart(self) -> "State":
+        """A narrowed search needs its extra variance again."""
+        return self.replace(search=self.search._replace(generation=jnp.int32(0)))
 
 
 class Metrics(NamedTuple):
@@ -165,11 +169,6 @@ def update(
     return state.replace(search=search, candidates=ask(key, search, config)), metrics
 
 
-def _restart(state: State) -> State:
-    """A narrowed search needs its extra variance again."""
-    return restart(state).replace(search=state.search._replace(generation=jnp.int32(0)))
-
-
 def _policy(spec: Spec, config: Config) -> Head:
     return Head(actor_torso(spec, config), sum(x.width for x in jax.tree.leaves(spec.action)))
 
@@ -188,6 +187,4 @@ def _actions(weights: PyTree, state: State, obs: PyTree, config: Config) -> PyTr
     return jax.tree.unflatten(structure, map(best, spaces, each, masks.of_parts(spec, obs)))
 
 
-ALGORITHM = Algorithm(
-    "cem", Config, init, act, update, act_in_episode=act_in_episode, restart=_restart
-)
+ALGORITHM = Algorithm("cem", Config, init, act, update, act_in_episode=act_in_episode)

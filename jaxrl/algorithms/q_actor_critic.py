@@ -11,9 +11,9 @@ import jax.numpy as jnp
 
 from jaxrl import rules
 from jaxrl.algorithms.parts.configs import RolloutConfig
-from jaxrl.algorithms.parts.contract import Algorithm, with_metrics
+from jaxrl.algorithms.parts.contract import Algorithm
 from jaxrl.algorithms.parts.inputs import bind, encoded, example, torso
-from jaxrl.algorithms.parts.policies import PolicyConfig, policy_network
+from jaxrl.algorithms.parts.policies import PolicyConfig, descend_both, policy_network
 from jaxrl.algorithms.reinforce import State, act, distribution
 from jaxrl.core.arguments import explains_misuse
 from jaxrl.core.settings import setting
@@ -24,7 +24,7 @@ from jaxrl.networks import optimizers
 from jaxrl.networks.heads import ActionValue
 from jaxrl.networks.normalization import RewardScaleConfig, reward_moments, with_scaled_rewards
 from jaxrl.networks.optimizers import OptimizerConfig
-from jaxrl.networks.variables import apply, gradients
+from jaxrl.networks.variables import apply
 
 __all__ = ["Config", "Metrics", "State", "act", "init", "update"]
 
@@ -113,19 +113,11 @@ def update(
         config.td_lambda,
     )
 
-    params = state.policy.params, state.critic.params
-    grads, params, metrics = gradients(
-        jax.random.fold_in(key, 2), lambda x: loss(x, spec, flat, q, target.ravel(), config), params
-    )
-    policy, critic = (
-        state.policy._replace(params=params[0]),
-        state.critic._replace(params=params[1]),
-    )
-    policy = optimizers.step(policy, grads[0], config, state.steps)
-    critic = optimizers.step(critic, grads[1], config, state.steps, config.critic_rate_scale)
-    counters = {"updates": state.updates + 1, "steps": state.steps + q.size}
-    metrics = with_metrics(metrics, gradient_norm=optimizers.norm(grads, config))
-    return state.replace(policy=policy, critic=critic, **counters), metrics
+    def objective(params: PyTree) -> tuple[jax.Array, Metrics]:
+        return loss(params, spec, flat, q, target.ravel(), config)
+
+    state, metrics = descend_both(jax.random.fold_in(key, 2), state, objective, config)
+    return state.replace(steps=state.steps + q.size), metrics
 
 
 ALGORITHM = Algorithm("q_actor_critic", Config, init, act, update)

@@ -15,7 +15,7 @@ from jaxrl.envs.adapt import make_task, resolved
 from jaxrl.envs.identity import parameters
 from jaxrl.envs.make import make_env
 from jaxrl.errors import InputError, unknown
-from jaxrl.experiment.planning import make_plan
+from jaxrl.experiment.planning import make_plan, suite_plans
 from jaxrl.networks import notation
 from jaxrl.runtime.plan import Options, Plan
 from jaxrl.storage import migrations
@@ -136,16 +136,7 @@ def to_plans(document: Document) -> dict[str, Plan]:
         suite = {str(name): {"env": name} for name in suite}
     if not suite:
         raise InputError("suite must name a suite, list environments, or have a table for each.")
-    plans = {}
-    for label, task in suite.items():
-        try:
-            plans[label] = to_plan(_overridden(task, common))
-        except InputError as error:
-            raise InputError(f"{label}: {error}") from error
-    first, *others = plans.values()
-    if any((x.settings, len(x.seeds)) != (first.settings, len(first.seeds)) for x in others):
-        raise InputError("Every task of a suite needs the same sweep, and as many seeds.")
-    return plans
+    return suite_plans(suite, lambda task: to_plan(_overridden(task, common)))
 
 
 def from_plan(plan: Plan) -> Document:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from jaxrl.algorithms.parts.configs import Config
 from jaxrl.core.settings import MAX_COUNT, checked_number, field_types
 from jaxrl.envs.adapt import Env, make_task, remade, resolved
 from jaxrl.envs.make import change_params
-from jaxrl.errors import InputError, TooLargeError
+from jaxrl.errors import InputError, TooLargeError, about
 from jaxrl.loops.carry import Setup
 from jaxrl.loops.setups import checked_steps, make_setup
 from jaxrl.loops.whole import LOG_POINTS
@@ -117,3 +117,17 @@ def _vary(base: Setup, setting: dict[str, Any]) -> Setup:
     if of_env:  # made again, because spaces can depend on parameters
         task = remade(task, change_params(task.params, of_env)).replace(logged=task.logged)
     return make_setup(task, base.config.replace(**of_config), base.log_episodes)
+
+
+def suite_plans[T](tasks: Mapping[str, T], plan: Callable[[T], Plan]) -> dict[str, Plan]:
+    """Every task's plan, so that none is refused after others have trained."""
+    plans = {}
+    for label, task in tasks.items():
+        with about(label):
+            plans[label] = plan(task)
+    first, *others = plans.values()
+    if any(x.setups[0].algorithm.name != first.setups[0].algorithm.name for x in others):
+        raise InputError("A suite has one algorithm. Train a suite for each, and compare them.")
+    if any((x.settings, len(x.seeds)) != (first.settings, len(first.seeds)) for x in others):
+        raise InputError("Every task of a suite needs the same sweep, and as many seeds.")
+    return plans

@@ -13,14 +13,14 @@ from typing import Any
 import tomli_w
 
 from jaxrl.analysis.result import Suite
-from jaxrl.core.settings import checked_flag, checked_number
+from jaxrl.core.settings import checked_flag
 from jaxrl.core.waiting import shown
 from jaxrl.envs import suites
 from jaxrl.envs.adapt import make_task, resolved
 from jaxrl.envs.suites import Reference
-from jaxrl.errors import InputError
+from jaxrl.errors import InputError, about
 from jaxrl.experiment import config_file, manifests, single
-from jaxrl.experiment.planning import Sweep, make_plan
+from jaxrl.experiment.planning import Sweep, make_plan, suite_plans
 from jaxrl.runtime import placement, processes
 from jaxrl.runtime.plan import Plan
 from jaxrl.runtime.progress import Callback
@@ -74,18 +74,13 @@ def labelled(envs: Any) -> dict[str, Any]:
 def plans_for(
     envs: Any, config: Any, seeds: Any, sweep: Any, steps: Any, **options: Any
 ) -> dict[str, Plan]:
-    """Every task's plan, so that none is refused after others have trained."""
+    """Each task's plan, by its label."""
     if isinstance(seeds, Iterable) and not isinstance(seeds, str):
         seeds = [*seeds]  # the first task would use up an iterator
-    plans = {}
-    for label, env in labelled(envs).items():
-        try:
-            plans[label] = make_plan(env, _own(config, env), seeds, sweep, steps, **options)
-        except InputError as error:
-            raise InputError(f"{label}: {error}") from error
-    if len({plan.setups[0].algorithm.name for plan in plans.values()}) > 1:
-        raise InputError("A suite has one algorithm. Train a suite for each, and compare them.")
-    return plans
+    return suite_plans(
+        labelled(envs),
+        lambda env: make_plan(env, _own(config, env), seeds, sweep, steps, **options),
+    )
 
 
 def references_for(plans: Mapping[str, Plan], given: Any) -> dict[str, Reference]:
@@ -162,10 +157,10 @@ def resume(path: Path, steps: Any, *, progress: bool, callback: Any, **given: An
         parts = _parts(path, index, given.pop("env"), given.pop("config"))
         if (steps := index.get("extending_to") if steps is None else steps) is not None:
             for label, (own, objects) in parts.items():  # so that none is extended if one cannot be
-                manifest = folder.read_manifest(own)
-                taken = manifest["experiment"]["steps"]
-                steps = checked_number(f"steps, for {label},", steps, int, low=taken)
-                single.resumed_plan(own, manifest, steps, **objects, **given)
+                with about(label):
+                    manifest = folder.read_manifest(own)
+                    plan = single.resumed_plan(own, manifest, steps, **objects, **given)
+                steps = plan.options.steps
             _write_index(path, index | {"extending_to": steps})
         for label, (own, objects) in parts.items():
             feedback: Any = {"progress": progress, "callback": announced(label, progress, callback)}

@@ -23,12 +23,7 @@ def init(setup: Setup, key: jax.Array, state: Any = None) -> Carry:
     """A run's first carry."""
     algorithm, task, config = setup.algorithm, setup.task, setup.config
     fresh = strong(algorithm.init(stream(key, AGENT), task.spec, config))
-    if state is None:
-        state = fresh
-    elif jax.tree.flatten(shapes(strong(state))) == jax.tree.flatten(shapes(fresh)):
-        state = cut_episodes(strong(state))
-    else:
-        raise InputError("state does not fit this run: its spec, network or optimizer differs.")
+    state = fresh if state is None else cut_episodes(_fitting(strong(state), fresh))
     state = algorithm.restart(state)
     envs, zero = Actor(setup, state).reset(stream(key, RESET), config.num_envs), jnp.int32(0)
     history = strong(jnp.full((setup.log_episodes, 2), jnp.nan)) if setup.log_episodes else None
@@ -84,6 +79,12 @@ def with_fresh_episodes(setup: Setup, carry: Carry) -> Carry:
     state = cut_episodes(carry.state)
     envs = Actor(setup, state).reset(key, setup.config.num_envs)
     return setup.loop.restart(start_key, carry.replace(state=state, envs=envs), setup)
+
+
+def _fitting(state: Any, fresh: Any) -> Any:
+    if jax.tree.flatten(shapes(state)) != jax.tree.flatten(shapes(fresh)):
+        raise InputError("state does not fit this run: its spec, network or optimizer differs.")
+    return state
 
 
 def _iteration(setup: Setup, run_key: jax.Array) -> Any:

@@ -1,5 +1,6 @@
 """Running means and variances, as part of a train state."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -49,6 +50,11 @@ def standardize(moments: Moments, x: jax.Array) -> jax.Array:
     return jnp.clip((x - moments.mean) / moments.std, -CLIP, CLIP)
 
 
+def _standardize_each(moments: Sequence[Moments], inputs: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(inputs)
+    return jax.tree.unflatten(structure, map(standardize, moments, leaves))
+
+
 class Standardized(nn.Module):
     """A torso whose inputs are standardized by the moments of all that it has been trained on."""
 
@@ -56,9 +62,9 @@ class Standardized(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: PyTree, train: bool) -> jax.Array:
-        leaves, structure = jax.tree.flatten(inputs)
+        leaves = jax.tree.leaves(inputs)
         stored = self.variable("moments", "inputs", lambda: tuple(map(init, leaves)))
-        standard = jax.tree.unflatten(structure, map(standardize, stored.value, leaves))
+        standard = _standardize_each(stored.value, inputs)
         if train:  # afterwards, so that an update sees the statistics that acted
             stored.value = tuple(map(update, stored.value, leaves))
         return features_of(self.torso, standard)
@@ -120,10 +126,7 @@ class Normalizer(NamedTuple):
 
     def standardize(self, inputs: PyTree) -> PyTree:
         """A network's inputs, standardized if that is on."""
-        if not self.obs:
-            return inputs
-        leaves, structure = jax.tree.flatten(inputs)
-        return jax.tree.unflatten(structure, map(standardize, self.obs, leaves))
+        return _standardize_each(self.obs, inputs) if self.obs else inputs
 
 
 def normalizer(inputs: PyTree, config: Any) -> Normalizer:

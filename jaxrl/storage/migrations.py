@@ -56,8 +56,11 @@ SAVED_SETTINGS = {  # besides num_envs, gamma, network and rescale_obs
 
 def with_later_settings(algorithm: str, settings: Any, given: dict[str, Any]) -> dict[str, Any]:
     """A config file spelt out every setting. No preset may fill in those added since."""
-    saved = f"num_envs gamma network rescale_obs {SAVED_SETTINGS.get(algorithm)}".split()
-    if algorithm not in SAVED_SETTINGS or not given.keys() >= {*saved}:
+    if algorithm not in SAVED_SETTINGS:
+        return given
+    if {"num_envs", "gamma", "network", "rescale_obs", *SAVED_SETTINGS[algorithm].split()} - {
+        *given
+    }:
         return given
     return {x.name: x.default for x in dataclasses.fields(settings)} | given
 

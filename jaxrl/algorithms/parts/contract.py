@@ -22,6 +22,10 @@ class TrainState(struct.PyTreeNode):
 
     clocks: ClassVar[tuple[str, ...]] = ()
 
+    def restart(self) -> Self:
+        """With its own schedules at their start."""
+        return self.replace(**{name: jnp.zeros_like(getattr(self, name)) for name in self.clocks})
+
     def cut_episodes(self) -> Self:
         """Without whatever it keeps of running episodes, since new ones take their place."""
         return self
@@ -44,8 +48,7 @@ def restart(state: Any) -> Any:
             return part._replace(count=jnp.zeros_like(part.count))
         if not isinstance(part, TrainState):
             return part
-        part = jax.tree.map(restart, part, is_leaf=lambda x: x is not part)
-        return part.replace(**{name: jnp.zeros_like(getattr(part, name)) for name in part.clocks})
+        return jax.tree.map(restart, part, is_leaf=lambda x: x is not part).restart()
 
     kinds = TrainState, *OPTAX_CLOCKS
     return jax.tree.map(restarted, state, is_leaf=lambda x: isinstance(x, kinds))

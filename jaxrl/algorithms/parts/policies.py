@@ -1,12 +1,19 @@
-"""The networks of algorithms that learn a stochastic policy."""
+"""The networks of algorithms that learn a stochastic policy, and their gradient step."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
 
 from jaxrl.algorithms.parts.configs import CriticConfig
+from jaxrl.algorithms.parts.contract import with_metrics
 from jaxrl.algorithms.parts.inputs import actor_torso, torso
 from jaxrl.core.settings import setting
 from jaxrl.core.spec import Spec
+from jaxrl.networks import optimizers
 from jaxrl.networks.heads import Head, Policy
+from jaxrl.networks.variables import gradients
 
 
 class PolicyConfig(CriticConfig):
@@ -33,3 +40,16 @@ def policy_network(spec: Spec, config: PolicyConfig) -> Policy:
 def value_network(spec: Spec, config: PolicyConfig) -> Head:
     """From inputs to a state value."""
     return Head(torso(spec, config, config.critic_network), 1)
+
+
+def descend_both(
+    key: jax.Array, state: Any, loss: Callable[..., Any], config: Any
+) -> tuple[Any, Any]:
+    """One step of a state's policy and critic down a `loss` of both, and its metrics."""
+    grads, params, metrics = gradients(key, loss, (state.policy.params, state.critic.params))
+    policy = optimizers.step(state.policy._replace(params=params[0]), grads[0], config, state.steps)
+    critic = state.critic._replace(params=params[1])
+    critic = optimizers.step(critic, grads[1], config, state.steps, config.critic_rate_scale)
+    norm = jnp.hypot(*(optimizers.norm(one, config) for one in grads))
+    state = state.replace(policy=policy, critic=critic, updates=state.updates + 1)
+    return state, with_metrics(metrics, gradient_norm=norm)
