@@ -2,7 +2,6 @@
 
 sweep     1,024 runs from one command: compiles, peak memory, the table and a plot
 scaling   time and memory for ten times the runs, and for ten times the steps
-overhead  throughput lost to progress, logging and checkpoints at their defaults
 """
 
 import argparse
@@ -82,29 +81,14 @@ def scaling(flags: argparse.Namespace) -> None:
         )
 
 
-def overhead(flags: argparse.Namespace) -> None:
-    steps = flags.steps or 50_000
-    size = f"--seeds {flags.seeds} --steps {steps} --json"
-    pairs = [
-        (train(f"{size} --quiet --log-every {steps}", save=False), train(size))
-        for _ in range(flags.repeats)
-    ]
-    bare, full = (min(x.run_seconds for x in side) for side in zip(*pairs, strict=True))
-    print(
-        f"{flags.seeds} runs of {steps:,} steps, best of {flags.repeats}: {bare:.2f} s bare, "
-        f"{full:.2f} s with progress, logging and checkpoints ({1 - bare / full:.1%} of throughput)"
-    )
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (sweep, scaling, overhead)}
+    parts = {part.__name__: part for part in (sweep, scaling)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--seeds", type=int, default=64, help="Scaling starts from a quarter.")
-    parser.add_argument("--steps", type=int, help="Default: 20,000, and 50,000 for overhead.")
-    parser.add_argument("--repeats", type=int, default=2, help="Of the overhead's measurement.")
+    parser.add_argument("--steps", type=int, help="Default: 20,000.")
     parser.add_argument("--plot", default="sweep.png", help="Where the sweep's plot goes.")
     flags = parser.parse_args()
     for name in flags.only:
