@@ -58,13 +58,15 @@ def without_learning(env):
     return {"random": round(float(random), 3), "constant": round(float(max(constant)), 3)}
 
 
-def learned(algorithm, env, seeds):
-    steps = jaxrl.preset(algorithm, env).steps
+def learned(algorithm, env, seeds, most_steps):
+    whole = jaxrl.preset(algorithm, env).steps
+    steps = min(whole, most_steps or whole)
     options = {"eval_episodes": EPISODES, "eval_every": steps // EVALUATIONS, "progress": False}
-    result = jaxrl.train(env, algorithm, seeds=range(FIRST_SEED, FIRST_SEED + seeds), **options)
+    result = jaxrl.train(env, algorithm, steps, range(FIRST_SEED, FIRST_SEED + seeds), **options)
     scores = result.curves.dropna(subset="eval_return").groupby("step")["eval_return"]
     curve = [float(jaxrl.stats.iqm(x.to_numpy()).value) for _, x in scores]
-    return {"steps": steps, "seeds": seeds, "curve": np.round(curve, 3).tolist()}
+    cut = {"of": whole} if steps < whole else {}
+    return {"steps": steps, **cut, "seeds": seeds, "curve": np.round(curve, 3).tolist()}
 
 
 def algorithms(env):
@@ -80,6 +82,10 @@ def cell(curve, floor):
     )
 
 
+def share(run):
+    return f" at {run['steps'] / run['of']:.0%}" if "of" in run else ""
+
+
 def write_table():
     rows = json.loads((HERE / "results" / "defaults.json").read_text())
     names = list(dict.fromkeys(DISCRETE + CONTINUOUS))
@@ -88,7 +94,7 @@ def write_table():
         runs = [rows.get(f"{name} {env}") for name in names]
         if any(runs) and (actions := rows.get(f"actions {env}")):
             floors = actions["random"], actions["constant"]
-            cells = (cell(run["curve"], max(floors)) if run else "" for run in runs)
+            cells = (cell(run["curve"], max(floors)) + share(run) if run else "" for run in runs)
             lines.append([env, *(f"{x:.3g}" for x in floors), *cells])
     text = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     text = re.sub(r"-?[\d.]+e\+\d+", lambda x: f"{float(x[0]):,.0f}", text)
@@ -99,6 +105,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="Choose cells by patterns in their names.")
     parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--most-steps", type=int, help="Stop longer runs there.")
     parser.add_argument("--table", action="store_true", help="Run nothing.")
     flags = parser.parse_args()
     if flags.table:
@@ -108,9 +115,8 @@ def main():
             if not all(re.search(word, f"{name} {env}") for word in flags.words):
                 continue
             if name == "actions" or name in algorithms(env):
-                row = (
-                    without_learning(env) if name == "actions" else learned(name, env, flags.seeds)
-                )
+                size = flags.seeds, flags.most_steps
+                row = without_learning(env) if name == "actions" else learned(name, env, *size)
                 print(name, env, row, flush=True)
                 record("defaults", {f"{name} {env}": row})
                 write_table()
