@@ -45,7 +45,7 @@ ZOO = {
 MUJOCO = {"Hopper": (3_000, None), "Walker2d": (3_700, 100_000), "HalfCheetah": (8_600, 100_000)}
 YOUNG_AND_TIAN = {"Breakout": 10, "SpaceInvaders": 44}
 PGX = {"Asterix": 22, "Breakout": 50, "Freeway": 63, "Seaquest": 54, "SpaceInvaders": 145}
-SOONER = {"Asterix": 1_500_000, "SpaceInvaders": 2_500_000}  # the start of the preset's run
+SOONER = {"Asterix": 1_500_000}  # the start of the preset's run
 MINIMAL = (("use_minimal_action_set", True),)  # as Pgx's games have
 CELLS = [
     *(
