@@ -61,7 +61,7 @@ def write_table():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("word", nargs="?", default="", help="Choose rows by their names.")
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=6)
     flags = parser.parse_args()
     for name in (name for name in CHANGES if flags.word in name):
         row = measure(CHANGES[name], flags.seeds)
